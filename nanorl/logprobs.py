@@ -1,0 +1,113 @@
+"""How likely the model finds each token of a batch, and how unsure it was.
+
+Logits are [tokens, vocab]: 10 GB for 16,384 tokens of Qwen. We need two numbers per token from them, so
+they are made a chunk at a time, thrown away, and made again for the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanorl.fast_paths import fused_or
+from nanorl.model import Transformer, precise
+from nanorl.packing import Packing
+from nanorl.rollouts import Rollouts
+
+CHUNK_LOGITS = 2**24  # how many logits exist at once
+
+
+def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    """log pi(token t | the tokens before it), and the entropy of that choice. 0 where we did not act."""
+    chosen = batch.tokens[batch.acted]
+    logp, entropy = _at_parents(model, batch, lambda h, w: project(h, w, chosen, temperature))
+    return _to_rows(logp, batch), _to_rows(entropy, batch)  # [rows, time] each
+
+
+def token_values(critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
+    """V(the tokens before t). Like a baseline, it must not see the action that it is compared with."""
+    return _to_rows(_at_parents(critic, batch, lambda h, w: (precise(h) * precise(w)).sum(-1)), batch)
+
+
+def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Tensor], Any]) -> Any:
+    """The only shift by one in the library: token t was chosen from the hidden state of token t - 1."""
+    packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
+    row, time = batch.acted.nonzero(as_tuple=True)
+    parents = packing.index[row, time - 1]
+    return model(
+        packing.tokens, packing.positions, packing.attend, lambda h, w: read(h.index_select(0, parents), w)
+    )
+
+
+def _to_rows(per_action: Tensor, batch: Rollouts) -> Tensor:
+    return per_action.new_zeros(batch.acted.shape).masked_scatter(batch.acted, per_action)
+
+
+def project(hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Log-prob of `chosen` [n] and entropy under softmax(hidden [n, width] @ weight.T / temperature)."""
+    return _ChunkedProjection.apply(hidden, weight, chosen, temperature)
+
+
+class _ChunkedProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) -> Any:
+        forward, ctx.logits_gradient = fused_or(softmax_forward, softmax_backward, hidden.device)
+        size = max(1, CHUNK_LOGITS // len(weight))
+        ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+        logp, entropy, log_z = (precise(hidden.new_empty(len(hidden))) for _ in range(3))
+        for c in ctx.chunks:
+            logp[c], entropy[c], log_z[c] = forward(hidden[c] @ weight.T, chosen[c], temperature)
+        ctx.save_for_backward(hidden, weight, chosen, entropy, log_z)
+        ctx.temperature = temperature
+        return logp, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logp: Tensor, d_entropy: Tensor) -> Any:
+        hidden, weight, chosen, entropy, log_z = ctx.saved_tensors
+        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=log_z.dtype)
+        for c in ctx.chunks:
+            d_logits = ctx.logits_gradient(
+                hidden[c] @ weight.T,
+                chosen[c],
+                ctx.temperature,
+                entropy[c],
+                log_z[c],
+                d_logp[c],
+                d_entropy[c],
+            )
+            d_hidden[c] = d_logits @ weight
+            if d_weight.dtype == weight.dtype:
+                d_weight.addmm_(d_logits.T, hidden[c])
+            else:  # bf16 products, summed in float32
+                d_weight += d_logits.T @ hidden[c]
+        return d_hidden, d_weight, None, None
+
+
+# The plain PyTorch twins of kernels/log_softmax.py. With z = logits / temperature and p = softmax(z):
+
+
+def softmax_forward(logits: Tensor, chosen: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """log p[chosen], H = -sum(p log p), and log Z = log sum(exp z), which the backward pass reuses."""
+    z = precise(logits) / temperature  # [n, vocab]
+    log_z = z.logsumexp(-1)
+    logp = z.sub_(log_z[:, None])
+    picked = logp.gather(-1, chosen[:, None])[:, 0]
+    logp.clamp_(min=-1e4)  # p is exactly 0 there, and 0 * -inf would be NaN
+    return picked, -logp.exp().mul_(logp).sum(-1), log_z
+
+
+def softmax_backward(
+    logits: Tensor,
+    chosen: Tensor,
+    temperature: float,
+    entropy: Tensor,
+    log_z: Tensor,
+    d_logp: Tensor,
+    d_entropy: Tensor,
+) -> Tensor:
+    """d log p[chosen] / dz = onehot(chosen) - p, and dH / dz = -p (log p + H)."""
+    logp = (precise(logits) / temperature).sub_(log_z[:, None]).clamp_(min=-1e4)
+    p = logp.exp()
+    d_z = logp.add_(entropy[:, None]).mul_(-d_entropy[:, None]).sub_(d_logp[:, None]).mul_(p)
+    return d_z.scatter_add_(-1, chosen[:, None], d_logp[:, None]).div_(temperature).to(logits.dtype)

@@ -1,0 +1,153 @@
+"""A decoder-only transformer: Llama, Qwen2, Qwen3 and GPT-NeoX are settings of this one model.
+
+Every layer but attention treats each token on its own, so the model reads a flat list of tokens, with no
+batch axis and no padding. Who may look at whom is up to the caller's `attend`: packing.py has the one
+for training, and sampler.py the one with a KV cache.
+
+Matrix products run in the dtype of the weights. The residual stream, the norms and the rotations are
+at least float32.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int  # several query heads may share one key and value head
+    head_dim: int
+    mlp_width: int
+    context: int = 2048  # the longest text that the model was built for
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_share: float = 1.0  # the part of each head that is rotated
+    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3: factor, low, high, old context
+    tied: bool = False  # the embedding doubles as the output matrix
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False  # Qwen3
+    neox: bool = False  # LayerNorm and a GELU MLP, where the others have RMSNorm and a gated one
+    parallel_residual: bool = False  # attention and the MLP read the same input
+    scalar_head: bool = False  # one number per token in place of logits: a critic
+
+
+def precise(x: Tensor) -> Tensor:
+    """At least float32. Float64 stays float64, which the identity tests rely on."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rope_angles(positions: Tensor, arch: Architecture, dtype: torch.dtype) -> Tensor:
+    """RoPE (Su et al. 2021): pair i of a head's features turns by position * theta^(-2i / dims)."""
+    dims = int(arch.head_dim * arch.rope_share)
+    frequency = 1 / arch.rope_theta ** (torch.arange(0, dims, 2, device=positions.device, dtype=dtype) / dims)
+    if arch.rope_scaling:  # slow pairs are slowed further, fast ones are kept, and the rest are blended
+        factor, low, high, old_context = arch.rope_scaling
+        kept = ((old_context * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        frequency = kept * frequency + (1 - kept) * frequency / factor
+    return positions[:, None, None] * frequency  # [tokens, 1, dims / 2]
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # x: [tokens, heads, head_dim]
+    pairs = cos.shape[-1]
+    a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+class Norm(nn.Module):
+    def __init__(self, size: int, arch: Architecture) -> None:
+        super().__init__()
+        self.eps = arch.norm_eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size)) if arch.neox else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            x = F.rms_norm(precise(x), self.weight.shape, precise(self.weight), self.eps)
+        else:
+            x = F.layer_norm(
+                precise(x), self.weight.shape, precise(self.weight), precise(self.bias), self.eps
+            )
+        return x.to(self.weight.dtype)  # ready for the matrix product that follows
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.heads = [arch.heads, arch.kv_heads, arch.kv_heads]
+        self.qkv = nn.Linear(arch.width, sum(self.heads) * arch.head_dim, bias=arch.qkv_bias)
+        self.q_norm = Norm(arch.head_dim, arch) if arch.qk_norm else nn.Identity()
+        self.k_norm = Norm(arch.head_dim, arch) if arch.qk_norm else nn.Identity()
+        self.out = nn.Linear(arch.heads * arch.head_dim, arch.width, bias=arch.out_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        q, k, v = self.qkv(x).view(len(x), sum(self.heads), -1).split(self.heads, dim=1)
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        return self.out(attend(self.layer, q, k, v).flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.gated = not arch.neox
+        self.up = nn.Linear(arch.width, arch.mlp_width * (2 if self.gated else 1), bias=arch.mlp_bias)
+        self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.gated:
+            return self.down(F.gelu(self.up(x)))
+        gate, up = self.up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.parallel_residual = arch.parallel_residual
+        self.attention_norm = Norm(arch.width, arch)
+        self.attention = Attention(arch, layer)
+        self.mlp_norm = Norm(arch.width, arch)
+        self.mlp = MLP(arch)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        attended = x + self.attention(self.attention_norm(x), cos, sin, attend)
+        return attended + self.mlp(self.mlp_norm(x if self.parallel_residual else attended))
+
+
+class Transformer(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch = arch
+        self.embedding = nn.Embedding(arch.vocab, arch.width)
+        self.blocks = nn.ModuleList(Block(arch, layer) for layer in range(arch.layers))
+        self.norm = Norm(arch.width, arch)
+        outputs = 1 if arch.scalar_head else arch.vocab
+        self.head = None if arch.tied else nn.Linear(arch.width, outputs, bias=False)
+
+    def forward(
+        self,
+        tokens: Tensor,  # [tokens]
+        positions: Tensor,  # [tokens]: each token's place in its own text
+        attend: Attend,
+        read: Callable[[Tensor, Tensor], Any] = F.linear,
+    ) -> Any:
+        """Logits, [tokens, vocab]. They are huge, so a caller can `read(hidden, output matrix)` less."""
+        x = precise(self.embedding(tokens))  # [tokens, width]
+        angles = rope_angles(positions, self.arch, x.dtype)
+        cos, sin = angles.cos(), angles.sin()
+        for block in self.blocks:
+            x = block(x, cos, sin, attend)
+        return read(self.norm(x), (self.head or self.embedding).weight)

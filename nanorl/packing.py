@@ -1,0 +1,42 @@
+"""From padded rows to the flat list of tokens that the model reads, and back.
+
+The rows of a group start with the same prompt, so only the first of them sends it through the model:
+
+    rows   P Q a b        flat   P Q a b c        index   0 1 2 3
+           P Q c .                                        0 1 4 .
+
+Matrix products then see each real token once. Attention alone needs the rows, and gathers them by `index`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanorl.rollouts import Rollouts
+
+
+class Packing:
+    def __init__(self, batch: Rollouts, length: Tensor) -> None:
+        """Pack the first `length` [rows] tokens of each row."""
+        time = torch.arange(int(length.max()), device=length.device)
+        row = torch.arange(len(batch), device=length.device)
+        _, sizes = batch.group.unique_consecutive(return_counts=True)
+        leader = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)  # [rows]: the first row of the group
+        borrowed = (time < batch.prompt_length[:, None]) & (leader != row)[:, None]  # [rows, time]
+        own = (time < length[:, None]) & ~borrowed
+        index = own.flatten().cumsum(0).view_as(own) - 1
+        # Padding points at some real token. That is harmless: it comes last, and attention only looks back.
+        self.index = torch.where(borrowed, index[leader], index)  # [rows, time]
+        self.rows, self.positions = own.nonzero(as_tuple=True)  # [tokens] each
+        self.tokens = batch.tokens[self.rows, self.positions]
+
+    def unpack(self, x: Tensor) -> Tensor:  # [tokens, heads, head_dim] -> [rows, heads, time, head_dim]
+        # Unlike x[index], index_select adds up its gradient in a fixed order, so a CPU run repeats exactly.
+        return x.index_select(0, self.index.flatten()).unflatten(0, self.index.shape).transpose(1, 2)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """softmax(q k^T / sqrt(head_dim)) v, where each token sees its own row up to itself."""
+        # Shared heads are repeated: without that, a GPU has a memory-saving kernel only for half precision.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        out = F.scaled_dot_product_attention(self.unpack(q), self.unpack(k), self.unpack(v), is_causal=True)
+        return out.transpose(1, 2).flatten(0, 1).index_select(0, self.rows * out.shape[2] + self.positions)

@@ -1,0 +1,136 @@
+"""Generation with a KV cache.
+
+A token's keys and values never change once computed, so we keep them, and each new token costs one pass
+for itself alone. Every row in flight owns a slot of the cache. A finished row gives its slot up at once,
+and waiting rows move in when there is room for a group.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from random import Random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanorl.model import Transformer, precise
+from nanorl.packing import Packing
+from nanorl.rollouts import Episode, Rollouts
+
+
+@torch.no_grad()
+def generate(
+    model: Transformer,
+    prompts: Sequence[list[int]],
+    seeds: Sequence[int | str],  # one for each prompt
+    *,
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    samples: int = 1,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    max_rows: int = 256,
+    on_token: Callable[[Episode], None] = lambda episode: None,
+) -> list[Episode]:
+    """`samples` completions of each prompt, in order. Temperature 0 is greedy."""
+    episodes = [Episode(prompt, group) for group, prompt in enumerate(prompts) for _ in range(samples)]
+    # Each row has its own random numbers, so its text does not depend on its neighbours or on its rank.
+    randoms = [Random(f"{seed}/{sample}") for seed in seeds for sample in range(samples)]
+    waiting = deque(zip(episodes, randoms, strict=True))
+    slots = min(max_rows, len(episodes))
+    cache = KVCache(model, slots, max(map(len, prompts), default=0) + max_new_tokens)
+    live: list[tuple[Episode, Random]] = []  # live[i] owns slot i
+
+    while waiting or live:
+        logits = [cache.decode([episode for episode, _ in live])] if live else []
+        room = slots - len(live)
+        room -= room % min(samples, slots)  # whole groups, so that they share their prefill
+        if arrivals := [waiting.popleft() for _ in range(min(room, len(waiting)))]:
+            logits.append(cache.prefill([episode for episode, _ in arrivals], first_slot=len(live)))
+            live += arrivals
+
+        uniform = [1 - random.random() for _, random in live]
+        tokens, logps = draw(torch.cat(logits), uniform, temperature, top_k, top_p)
+        for (episode, _), token, logp in zip(live, tokens.tolist(), logps.tolist(), strict=True):
+            episode.completion.append(token)
+            episode.logp.append(logp)
+            episode.finished = token in stop_ids
+            on_token(episode)
+
+        # Rows from the end fill the holes, so that the live slots stay one solid block.
+        goes_on = [not e.finished and len(e.completion) < max_new_tokens for e, _ in live]
+        remaining = sum(goes_on)
+        holes = [slot for slot in range(remaining) if not goes_on[slot]]
+        movers = [slot for slot in range(remaining, len(live)) if goes_on[slot]]
+        for hole, mover in zip(holes, movers, strict=True):
+            live[hole] = live[mover]
+            cache.slots[:, :, hole] = cache.slots[:, :, mover]
+        del live[remaining:]
+    return episodes
+
+
+def draw(
+    logits: Tensor, uniform: list[float], temperature: float, top_k: int = 0, top_p: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """One token for each row of logits [rows, vocab], and its log-prob before top-k and top-p."""
+    logp = (precise(logits) / (temperature or 1.0)).log_softmax(-1)
+    if temperature == 0:
+        token = logp.argmax(-1, keepdim=True)
+    else:
+        p = logp.exp()
+        if top_k or top_p < 1:
+            ranked, order = p.sort(dim=-1, descending=True, stable=True)
+            ranked[:, top_k or p.shape[-1] :] = 0
+            ranked[ranked.cumsum(-1) - ranked >= top_p * ranked.sum(-1, keepdim=True)] = 0
+            p = p.scatter(-1, order, ranked)
+        # Lay the probabilities end to end, and see which one a uniform number in (0, 1] lands in.
+        edges = p.cumsum(-1)
+        landing = edges.new_tensor(uniform)[:, None] * edges[:, -1:]
+        token = torch.searchsorted(edges, landing).clamp(max=p.shape[-1] - 1)
+    return token[:, 0], logp.gather(-1, token)[:, 0]
+
+
+class KVCache:
+    def __init__(self, model: Transformer, rows: int, time: int) -> None:
+        self.model = model
+        arch = model.arch
+        # Zeros, because attention multiplies the unused places by 0, and stray memory may hold NaN.
+        self.slots = model.norm.weight.new_zeros(arch.layers, 2, rows, arch.kv_heads, time, arch.head_dim)
+
+    def prefill(self, episodes: list[Episode], first_slot: int) -> Tensor:  # -> logits [rows, vocab]
+        """Run each group's prompt once, and copy its keys and values to the slot of every row."""
+        groups = [list(rows) for _, rows in itertools.groupby(episodes, key=lambda episode: episode.group)]
+        prompts = Rollouts.of([rows[0] for rows in groups], self.slots.device)
+        prompt_of_row = prompts.group.new_tensor([i for i, rows in enumerate(groups) for _ in rows])
+        packing = Packing(prompts, prompts.length)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            for cached, new in zip(self.slots[layer], (k, v), strict=True):
+                rows = packing.unpack(new)[prompt_of_row]  # [rows, kv_heads, time, head_dim]
+                cached[first_slot : first_slot + len(rows), :, : rows.shape[2]] = rows
+            return packing.attend(layer, q, k, v)
+
+        last = prompts.length.cumsum(0) - 1
+        return self.model(packing.tokens, packing.positions, attend, lambda h, w: h[last] @ w.T)[
+            prompt_of_row
+        ]
+
+    def decode(self, episodes: list[Episode]) -> Tensor:  # -> logits [rows, vocab]
+        """Run the newest token of each row, against all that its slot holds."""
+        device = self.slots.device
+        lengths = [len(episode.prompt) + len(episode.completion) for episode in episodes]
+        tokens = torch.tensor([episode.completion[-1] for episode in episodes], device=device)
+        positions = torch.tensor(lengths, device=device) - 1
+        row = torch.arange(len(episodes), device=device)
+        visible = torch.arange(max(lengths), device=device) <= positions[:, None, None, None]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.slots[layer, :, : len(row), :, : visible.shape[-1]]
+            keys[row, :, positions], values[row, :, positions] = k, v
+            # The query heads that share a key head act as several queries to it: the cache is read once.
+            q = q.unflatten(1, (k.shape[1], -1))  # [rows, kv_heads, queries, head_dim]
+            return F.scaled_dot_product_attention(q, keys, values, attn_mask=visible).flatten(1, 2)
+
+        return self.model(tokens, positions, attend)
