@@ -1,0 +1,44 @@
+"""Cutting a batch up for ranks and for memory, and putting the results back together."""
+
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nanorl import parallel
+from nanorl.rollouts import Rollouts
+
+
+def map_rows(model_pass: Callable[[Rollouts], Tensor], batch: Rollouts, micro_batch_tokens: int) -> Tensor:
+    """`model_pass(batch)`, detached, but computed a micro-batch at a time and shared between the ranks."""
+    lengths = batch.length.tolist()
+    plans = [micro_batches(lengths, share, micro_batch_tokens) for share in balance(lengths, parallel.size())]
+    mine = plans[parallel.rank()]
+    results = [model_pass(batch[rows]).detach() for rows in mine]
+    # Each pass of a sharded model needs every rank. One with less to do keeps up on a row that weighs nothing.
+    for _ in range(max(map(len, plans)) - len(mine)):
+        idle = batch[batch.length.argmin()[None]]
+        results.append(model_pass(replace(idle, weight=torch.zeros_like(idle.weight))).detach()[:0])
+    return parallel.concatenate(torch.cat(results), start=mine[0].start if mine else 0, total_rows=len(batch))
+
+
+def balance(lengths: list[int], ranks: int) -> list[range]:
+    """Runs of rows with nearly equal token counts. Neighbours stay together, to share their prompt."""
+    ends = list(itertools.accumulate(lengths))
+    middles = [end - length / 2 for end, length in zip(ends, lengths, strict=True)]
+    cuts = [bisect.bisect_left(middles, ends[-1] * rank / ranks) for rank in range(ranks + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+def micro_batches(lengths: list[int], rows: range, budget: int) -> list[slice]:
+    """Runs of whole rows that fit the budget once padded, as attention sees them. A longer row goes alone."""
+    cuts, start, longest = [], rows.start, 0
+    for row in rows:
+        longest = max(longest, lengths[row])
+        if row > start and (row + 1 - start) * longest > budget:
+            cuts.append(slice(start, row))
+            start, longest = row, lengths[row]
+    return [*cuts, slice(start, rows.stop)] if rows else []

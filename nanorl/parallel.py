@@ -1,0 +1,144 @@
+"""Every FSDP call and every collective. On one process, each function here does the obvious nothing.
+
+FSDP cuts each parameter along its first axis, one piece per rank, and gathers a block's pieces only while
+that block runs. So all ranks must make the same passes in the same order, or they wait for ever.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nanorl.console import TrainingStopped, UserError
+from nanorl.model import Transformer
+
+T = TypeVar("T")
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if _joined() else 1
+
+
+@contextmanager
+def process_group(device: torch.device, timeout_minutes: float, even_alone: bool = False) -> Iterator[None]:
+    """Join the ranks that torchrun started. A lone process needs a group only to offload with FSDP."""
+    several = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if _joined() or not (several or even_alone):
+        yield
+        return
+    if device.type == "mps" or not dist.is_available():
+        raise UserError("several ranks and offloading need --device cpu or cuda, and torch.distributed.")
+    # Python objects always travel over gloo, which also notices at once when a peer has died.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    alone: dict[str, Any] = {} if several else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
+    try:
+        yield
+    except RuntimeError as error:
+        signs = ("Connection closed by peer", "Connection reset by peer", "Timed out waiting", "Broken pipe")
+        if not isinstance(error, dist.DistError) and not any(sign in str(error) for sign in signs):
+            raise
+        raise TrainingStopped(
+            f"lost contact with another rank: it died, or kept the others waiting beyond --timeout-minutes "
+            f"{timeout_minutes:g}. Whole checkpoints are kept; go on with --resume.\n({error})"
+        ) from error
+    finally:
+        dist.destroy_process_group()
+
+
+def share(count: int, of_rank: int | None = None) -> range:
+    """A rank's part of `count` things. The parts are in rank order, and one may be empty."""
+    index = rank() if of_rank is None else of_rank
+    return range(count * index // size(), count * (index + 1) // size())
+
+
+def gather(work: Callable[[], T]) -> list[T]:
+    """Each rank does `work`, and all get every result. If one meets a known error, all raise it together."""
+    if size() == 1:
+        return [work()]
+    result: T | Exception
+    try:
+        result = work()
+    except (UserError, TrainingStopped, OSError, torch.OutOfMemoryError) as error:
+        result = error
+    results: list[Any] = [None] * size()
+    dist.all_gather_object(results, result)
+    for each in results:
+        if isinstance(each, Exception):
+            raise each
+    return results
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Rank 0 does `work`. The others wait, and get its result or its error."""
+    results: list[Any] = gather(lambda: work() if rank() == 0 else None)
+    return results[0]
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum over ranks, in place."""
+    if size() > 1:
+        dist.all_reduce(x)
+    return x
+
+
+def concatenate(rows: Tensor, start: int, total_rows: int) -> Tensor:
+    """The ranks' rows as one tensor, where this rank's begin at `start`."""
+    whole = rows.new_zeros(total_rows, *rows.shape[1:])
+    whole[start : start + len(rows)] = rows
+    return total(whole)
+
+
+def shard(model: Transformer, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
+    """Keep one piece of each parameter (on the CPU, if `offload`), and compute in `dtype` on `device`."""
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh(device.type, (size(),))
+    # Only the weights are cast, as on one process. By default FSDP would round the residual stream too.
+    precision = fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    place = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else fsdp.OffloadPolicy()
+    for module in (*model.blocks, model):
+        # The root reshards too: left gathered by a pass without gradients, it would miss the next update.
+        unit = fsdp.fully_shard(
+            module, mesh=mesh, mp_policy=precision, offload_policy=place, reshard_after_forward=True
+        )
+        # The loss weights already add up over all ranks, so gradients are summed and not averaged.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def piece(x: Tensor) -> Tensor:
+    """The part of a parameter, or of its gradient, that this rank holds. Writing to it changes `x`."""
+    return x.detach().to_local() if hasattr(x, "to_local") else x.detach()  # type: ignore[attr-defined]
+
+
+def piece_rows(x: Tensor) -> slice:
+    """Where `piece(x)` lies along the first axis of `x`."""
+    start = min(len(x), -(-len(x) // size()) * rank()) if hasattr(x, "to_local") else 0
+    return slice(start, start + len(piece(x)))
+
+
+def whole(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """All of a parameter, on every rank."""
+    mine = piece(x).to(device, dtype)
+    if size() == 1 or not hasattr(x, "to_local"):
+        return mine
+    padded = mine.new_zeros(-(-len(x) // size()), *x.shape[1:])
+    padded[: len(mine)] = mine
+    pieces = padded.new_empty(size(), *padded.shape)
+    dist.all_gather(list(pieces), padded)
+    return pieces.flatten(0, 1)[: len(x)]
