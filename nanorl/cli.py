@@ -1,0 +1,61 @@
+"""The `nanorl` command, and how it ends."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from nanorl.config import Config
+from nanorl.console import TrainingStopped, UserError, printable
+from nanorl.run.launch import train
+from nanorl.sample import SampleConfig, sample
+from nanorl.settings import parse_flags
+from nanorl.version import __version__
+
+_USAGE = """usage: nanorl train [flags]            train a model
+       nanorl sample [flags] [prompt]  continue a prompt, or evaluate a model
+Add --help to either for its flags."""
+_MAIN_FLAGS = (
+    *("algo", "model", "task", "data", "eval_data", "reward", "recipe"),
+    *("steps", "seed", "lr", "kl_coef", "prompts_per_step", "group_size", "max_new_tokens", "temperature"),
+    *("micro_batch_tokens", "dtype", "device", "out", "save_every", "eval_every", "resume", "dry_run"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 for a run that could not go on."""
+    command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a model may say what the terminal's encoding cannot
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        if command == "train":
+            train(Config(**parse_flags(Config, flags, program="nanorl train", first=_MAIN_FLAGS)))
+        elif command == "sample":
+            sample(
+                SampleConfig(**parse_flags(SampleConfig, flags, program="nanorl sample", positional="prompt"))
+            )
+        elif command in ("-h", "--help", "--version"):
+            print(f"nanorl {__version__}" if command == "--version" else _USAGE)
+        else:
+            raise UserError(f"expected train or sample, not {command!r}.\n{_USAGE}")
+    except UserError as error:
+        return _fail(f"error: {error}", 2)
+    except TrainingStopped as stop:
+        return _fail(str(stop), stop.status)
+    except KeyboardInterrupt:
+        return _fail("stopped by Ctrl-C.", 130)
+    except BrokenPipeError:  # as in `nanorl sample ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        if status > 128:  # a signal: every rank had it
+            return status
+        # The first rank usually has the same message. When it exits, torchrun ends this one before it speaks.
+        time.sleep(10)
+    print(printable(message), file=sys.stderr, flush=True)
+    return status

@@ -1,0 +1,124 @@
+"""A folder of weights, read and written one tensor at a time."""
+
+import functools
+import shutil
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nanorl.console import UserError
+from nanorl.files import read_json, replacing, write_json, write_tensors
+from nanorl.learner import Weights, build
+from nanorl.model import Transformer
+from nanorl.pretrained import hub, layout
+from nanorl.pretrained.tokenizer import Tokenizer
+
+_SHARD_BYTES = 2 * 10**9
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class Pretrained:
+    def __init__(self, name: str | Path) -> None:
+        """`name` is a hub name, a model folder or a run folder."""
+        self.folder = hub.locate(str(name))
+        self._config = read_json(self.folder / "config.json")
+        try:
+            self.arch = layout.architecture(self._config)
+        except KeyError as missing:
+            raise UserError(f"{self.folder / 'config.json'} lacks the setting {missing}.") from None
+        with torch.device("meta"):
+            self.shapes = {name: p.shape for name, p in Transformer(self.arch).named_parameters()}
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def load(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Transformer:
+        return build(self.arch, self.weight, torch.device(device), dtype)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, Path]:
+        """Their name of each tensor -> the file that holds it."""
+        index = self.folder / "model.safetensors.index.json"
+        if (self.folder / "model.safetensors").is_file():
+            paths = {self.folder / "model.safetensors"}
+        elif index.is_file():
+            paths = {self.folder / name for name in read_json(index).get("weight_map", {}).values()}
+        else:
+            raise UserError(
+                f"{self.folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
+                "load the model in transformers, and save it again with save_pretrained."
+            )
+        files = {}
+        for path in sorted(paths):
+            try:
+                with safe_open(path, "pt") as file:
+                    files |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"{path} is missing or cut off ({error}). Download or copy it again."
+                ) from None
+        return files
+
+    def weight(self, name: str) -> Tensor:
+        """The value of one of model.py's parameters."""
+        parts = []
+        for theirs in layout.their_names(name, self.arch):
+            if theirs not in self._files:
+                raise UserError(f"the weights in {self.folder} lack {theirs}. Is it a causal language model?")
+            with safe_open(self._files[theirs], "pt") as file:
+                parts.append(file.get_tensor(theirs))
+        weight = layout.to_ours(name, parts, self.arch)
+        if weight.shape != self.shapes[name]:
+            raise UserError(
+                f"the weights in {self.folder} do not fit its config.json: {name} has the shape "
+                f"{list(weight.shape)}, and should have {list(self.shapes[name])}."
+            )
+        return weight
+
+    def fingerprint(self) -> int:
+        """Cheap to compute, and changed by any training: a checksum of the last block's last matrix."""
+        weight = self.weight(f"blocks.{self.arch.layers - 1}.mlp.down.weight")
+        return zlib.crc32(weight.float().numpy().tobytes())
+
+    def save(self, folder: Path, weights: Weights) -> None:
+        """Write this model with other weights. In float32, because bf16 would round small updates away."""
+        shards: list[list[str]] = [[]]
+        for name in self.shapes:
+            if 4 * sum(self.shapes[n].numel() for n in shards[-1]) > _SHARD_BYTES:
+                shards.append([])
+            shards[-1].append(name)
+        with replacing(folder) as draft:
+            draft.mkdir(parents=True)
+            weight_map = {}
+            for number, names in enumerate(shards, 1):
+                file = (
+                    f"model-{number:05}-of-{len(shards):05}.safetensors"
+                    if len(shards) > 1
+                    else "model.safetensors"
+                )
+                tensors = {
+                    theirs: part.to("cpu", torch.float32, copy=True)
+                    for name in names
+                    for theirs, part in layout.to_theirs(name, weights(name).detach(), self.arch).items()
+                }
+                write_tensors(draft / file, tensors)
+                weight_map |= dict.fromkeys(tensors, file)
+            if len(shards) > 1:
+                size = 4 * sum(shape.numel() for shape in self.shapes.values())
+                index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+                write_json(draft / "model.safetensors.index.json", index)
+            # Unless the config says float32, transformers rounds the weights as it loads them.
+            write_json(draft / "config.json", self._config | {"dtype": "float32", "torch_dtype": "float32"})
+            for name in _COMPANIONS:
+                if (self.folder / name).is_file():
+                    shutil.copyfile(self.folder / name, draft / name)

@@ -1,0 +1,1 @@
+"""Metrics, plots and progress. The learning code does not depend on any of it."""

@@ -1,0 +1,174 @@
+"""One step's line of metrics.jsonl. docs/metrics.md says what each figure means."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanorl import parallel
+from nanorl.batching import balance
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.loop import Update
+from nanorl.losses import Algorithm, kl, ppo
+from nanorl.model import Architecture
+from nanorl.packing import Packing
+from nanorl.rollouts import Rollouts
+from nanorl.tasks.environment import Attempt
+
+
+def _mean(values: Iterable[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else math.nan
+
+
+def _token_mean(values: Tensor, mask: Tensor) -> float:
+    return float(values[mask].float().sum() / mask.sum().clamp(min=1))
+
+
+def _batch(updates: list[Update]) -> Rollouts:
+    return Rollouts.join([update.batch for update in updates])
+
+
+def tied_groups(attempts: Sequence[Attempt], group_size: int) -> list[Sequence[Attempt]]:
+    groups = [attempts[start : start + group_size] for start in range(0, len(attempts), group_size)]
+    return [group for group in groups if len({attempt.score for attempt in group} - {None}) < 2]
+
+
+def of_samples(
+    attempts: Sequence[Attempt], epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters
+) -> dict[str, Any]:
+    """Over all that was sampled, dropped groups too: a filter must not flatter the reward."""
+    groups = len(attempts) // hp.group_size
+    row: dict[str, Any] = {
+        "tied_groups": len(tied_groups(attempts, hp.group_size)) / groups,
+        "groups_dropped": groups - (_batch(epochs[0]).groups if epochs else 0),
+        "unscored": _mean(attempt.score is None for attempt in attempts),
+        "length": _mean(len(attempt.episode.completion) for attempt in attempts),
+        "length/finished": _mean(len(a.episode.completion) for a in attempts if a.episode.finished),
+        "truncated": _mean(not attempt.episode.finished for attempt in attempts),
+    }
+    series = {"reward": [attempt.score for attempt in attempts]}
+    series |= {
+        f"rewards/{name}": [attempt.rewards[name] for attempt in attempts] for name in attempts[0].rewards
+    }
+    for name, values in series.items():
+        known = [value for value in values if value is not None]
+        row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
+    for name in sorted({name for attempt in attempts for name in attempt.logged}):
+        row[f"logged/{name}"] = _mean(attempt.logged.get(name) for attempt in attempts)
+    if not epochs:
+        return row
+
+    batch = _batch(epochs[0])
+    advantages = batch.advantage[batch.mask] if batch.mask.any() else batch.advantage.new_zeros(1)
+    gap, weight = (batch.old_logp - batch.sampler_logp).abs(), ppo.sampler_correction(batch, hp)
+    row |= {
+        "advantage/min": float(advantages.min()),
+        "advantage/max": float(advantages.max()),
+        "gap/mean": _token_mean(gap, batch.acted),
+        "gap/max": float(gap[batch.acted].max()),
+        "gap/weight_mean": _token_mean(weight, batch.acted),
+        "gap/weight_max": float(weight[batch.acted].max()),
+    }
+    per_epoch = [_drift_and_clipping(updates, algorithm, hp) for updates in epochs]
+    for name in per_epoch[0]:
+        row[name] = fmean(figures[name] for figures in per_epoch)
+        if len(epochs) > 1:
+            row |= {f"epoch_{number}/{name}": figures[name] for number, figures in enumerate(per_epoch, 1)}
+    return row
+
+
+def _drift_and_clipping(updates: list[Update], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
+    batch = _batch(updates)
+    logp = torch.cat([update.logp for update in updates]).requires_grad_()
+    # A token is clipped if it has an advantage and still gets no gradient. That holds for a user's loss too.
+    (gradient,) = torch.autograd.grad(algorithm.token_loss(logp, batch, hp)[batch.mask].sum(), logp)
+    moved = logp.detach() - batch.old_logp
+    clipped = (gradient == 0) & (batch.advantage != 0)
+    dual = clipped & (batch.advantage < 0) & (moved.exp() > (hp.dual_clip or math.inf))
+    figures = {
+        "drift": -moved,
+        "drift/k2": moved**2 / 2,
+        "clip/low": clipped & (batch.advantage < 0) & ~dual,
+        "clip/high": clipped & (batch.advantage > 0),
+        **({"clip/dual": dual} if hp.dual_clip else {}),
+    }
+    return {name: _token_mean(values, batch.mask) for name, values in figures.items()}
+
+
+def of_updates(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
+    updates = [update for epoch in epochs for update in epoch]
+    taken = [update for update in updates if math.isfinite(update.grad_norm)]
+    row: dict[str, Any] = {
+        "updates": len(taken),
+        "updates_skipped": len(updates) - len(taken),
+        "grad_norm": _mean(update.grad_norm for update in taken) if updates else 0.0,
+    }
+    if not epochs:
+        return row
+    batch = _batch(epochs[0])
+    row["loss"] = _mean(update.loss for update in taken)
+    row["entropy"] = _token_mean(torch.cat([update.entropy for update in epochs[0]]), batch.acted)
+    row["tokens/trained"] = int(batch.mask.sum())
+    if hp.kl_coef:
+        row["kl"] = _token_mean(kl.ESTIMATORS[hp.kl_estimator](batch.old_logp, batch.ref_logp), batch.acted)
+        row["kl/sequence"] = float(kl.k1(batch.old_logp, batch.ref_logp).sum(-1).mean())
+        row["kl/coef"] = hp.kl_coef
+    if algorithm.critic:
+        row["value/loss"] = _mean(update.value_loss for update in updates)
+        row["value/grad_norm"] = _mean(update.value_grad_norm for update in updates)
+        target, value = batch.value_target[batch.mask], batch.old_value[batch.mask]
+        varies = len(target) > 1 and target.var() > 0
+        row["value/explained_variance"] = float(1 - (target - value).var() / target.var()) if varies else 0.0
+    return row
+
+
+def of_speed(
+    row: dict[str, Any],
+    attempts: Sequence[Attempt],
+    epochs: list[list[Update]],
+    arch: Architecture,
+    peak_flops: float | None,
+    peak_memories: list[int | None],
+) -> dict[str, float]:
+    ranks = parallel.size()
+    tokens = sum(len(attempt.episode.prompt) + len(attempt.episode.completion) for attempt in attempts)
+    figures = {"speed/tokens_per_second_per_device": tokens / row["time/step"] / ranks}
+    if known := [peak for peak in peak_memories if peak]:
+        figures["speed/peak_memory_gb"] = max(known) / 1e9
+    if not epochs:
+        return figures
+    if peak_flops:
+        flops = sum(_update_flops(update, arch) for update in epochs[0]) * len(epochs)
+        figures["speed/mfu"] = flops / (row["time/update"] * ranks * peak_flops)
+    if ranks > 1:
+        minis = [update.batch.length.tolist() for update in epochs[0]]
+        by_rows = [[parallel.share(len(lengths), rank) for rank in range(ranks)] for lengths in minis]
+        for name, plans in {
+            "before": by_rows,
+            "after": [balance(lengths, ranks) for lengths in minis],
+        }.items():
+            loads = [
+                [sum(lengths[r.start : r.stop]) for r in plan]
+                for lengths, plan in zip(minis, plans, strict=True)
+            ]
+            figures[f"balance/{name}_min"] = fmean(map(min, loads))
+            figures[f"balance/{name}_max"] = fmean(map(max, loads))
+    return figures
+
+
+def _update_flops(update: Update, arch: Architecture) -> float:
+    """6 for each weight and token that it meets, plus causal attention. A shared prompt counts once."""
+    batch = update.batch
+    positions = Packing(batch, batch.length - 1).positions
+    attention = arch.width * arch.head_dim * 2 * (arch.heads + arch.kv_heads)
+    mlp = arch.width * arch.mlp_width * (2 if arch.neox else 3)
+    body = arch.layers * (
+        6 * (attention + mlp) * len(positions) + 12 * arch.heads * arch.head_dim * int(positions.sum())
+    )
+    return body * (1 if update.value_loss is None else 2) + 6 * arch.width * arch.vocab * int(
+        batch.acted.sum()
+    )

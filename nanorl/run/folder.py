@@ -1,0 +1,104 @@
+"""The run folder: its lock, its config.json and its logs. docs/runs.md describes the format."""
+
+import itertools
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from nanorl.console import UserError
+from nanorl.files import flush, read_json, replacing
+
+FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "samples.jsonl")
+_CONTENTS = ("config.json", *LOGS, "curves.png", "checkpoints", "model", "start")
+
+
+def saved_config(folder: Path) -> dict[str, Any]:
+    saved = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "format_version" not in saved:
+        raise UserError(f"{folder} holds no run to resume. Check --out, or leave out --resume to start one.")
+    if saved["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} was written by a newer nanorl (format {saved['format_version']}). Upgrade to open it."
+        )
+    return saved
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file. Give a folder.")
+    if found := [name for name in _CONTENTS if (folder / name).exists()]:
+        raise UserError(
+            f"--out {folder} already holds {', '.join(found)}. Choose another folder, or continue that run with --resume."
+        )
+
+
+def fresh(label: str) -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    for count in itertools.count(1):
+        folder = Path("runs", stem if count == 1 else f"{stem}-{count}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not folder.parent.is_dir():
+                raise UserError("runs is not a folder here. Choose another place with --out.") from None
+        except OSError as error:
+            raise UserError(
+                f"cannot make {folder}: {error.strerror}. Choose another place with --out."
+            ) from None
+    return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system drops this lock when its process dies, so a killed run leaves none behind."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(
+            f"another process is writing to {folder}. Stop it first, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    with held:
+        yield
+
+
+def append(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    def strict(value: Any) -> Any:  # JSON has no NaN
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    with log.open("a", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps({key: strict(value) for key, value in row.items()}) + "\n" for row in rows)
+
+
+def read_log(log: Path) -> Iterator[dict[str, Any]]:
+    """Its whole rows. A kill may have cut the last one short."""
+    if log.is_file():
+        with log.open(encoding="utf-8") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith("\n") and line.strip():
+                    try:
+                        yield json.loads(line)
+                    except ValueError:
+                        raise UserError(f"{log} line {number} is damaged. Remove that line.") from None
+
+
+def rewind_logs(folder: Path, last_step: int) -> None:
+    """Forget the steps after `last_step`, which are about to be run again."""
+    for name in LOGS:
+        with replacing(folder / name) as draft:
+            append(draft, itertools.takewhile(lambda row: row["step"] <= last_step, read_log(folder / name)))
+
+
+def flush_logs(folder: Path) -> None:
+    for name in LOGS:
+        flush(folder / name)

@@ -1,0 +1,114 @@
+"""nanorl.train: check the inputs, claim a run folder, and run it."""
+
+import os
+import platform
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from nanorl import parallel
+from nanorl.config import Config
+from nanorl.console import TrainingStopped, UserError, say, warn
+from nanorl.files import write_json
+from nanorl.pretrained import Pretrained
+from nanorl.run import checkpoints, folder, hardware, tiny
+from nanorl.run.steps import Run
+from nanorl.run.setup import Inputs, rewards_for
+from nanorl.tasks.catalog import load_task
+from nanorl.tasks.environment import Question
+from nanorl.version import __version__
+
+
+def train(config: Config) -> Path | None:
+    """Do what `nanorl train` does. Returns the run folder, or None after a dry run.
+
+    Raises UserError for a mistake in the settings or the data, and TrainingStopped when the run cannot go on.
+    """
+    if config.out and not config.resume and int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        folder.check_unused(Path(config.out))  # again under the lock, but a download may come in between
+    task = load_task(config.task, config.data, config.eval_data)
+    rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo != "sft")
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        source = Pretrained(config.model) if config.model else tiny.create(scratch)
+        device = hardware.choose_device(config.device, source.arch)
+        offloads = config.offload_optimizer or config.offload_reference
+        stack.enter_context(parallel.process_group(device, config.timeout_minutes, even_alone=offloads))
+        inputs = Inputs.of(config, task, rewards, source, device)
+        say(inputs.headline())
+        if config.dry_run:
+            inputs.dry_run()
+            return None
+        capacity = hardware.capacity(device)
+        if capacity and inputs.estimate.total > capacity:
+            warn(inputs.estimate.describe(capacity))
+
+        try:
+            out = parallel.on_first_rank(lambda: _claim(inputs, stack))
+            if not all(parallel.gather((out / "config.json").is_file)):
+                raise UserError(
+                    f"not every machine sees {out}. Give --out a folder on a disk that they share."
+                )
+            if not config.model:
+                parallel.on_first_rank(lambda: _warm_up(inputs, out / "start"))
+                source = Pretrained(out / "start")
+            Run(inputs, source, out).to_the_end()
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
+                error
+            ):
+                advice = inputs.estimate.advice
+                raise TrainingStopped(
+                    f"out of memory. {advice} --resume accepts new memory flags."
+                ) from error
+            raise
+        except OSError as error:
+            raise TrainingStopped(
+                f"{error}. Whole checkpoints are kept. Make room or repair the disk, then go on with --resume."
+            ) from error
+    return out
+
+
+def _claim(inputs: Inputs, stack: ExitStack) -> Path:
+    config = inputs.config
+    fingerprints = {"data": inputs.data_fingerprint(), "model": config.model and inputs.source.fingerprint()}
+    out = Path(config.out).expanduser() if config.out else folder.fresh(Path(config.algo).stem)
+    stack.enter_context(folder.locked(out))
+    if config.resume:
+        for name, fingerprint in folder.saved_config(out)["fingerprints"].items():
+            if fingerprint != fingerprints[name]:
+                raise UserError(
+                    f"the {name} has changed since this run began. Put it back, or start a new run."
+                )
+        reached = max((step for step, _ in checkpoints.saved(out / "checkpoints")), default=0)
+        if reached > config.steps:
+            raise UserError(
+                f"the run has already reached step {reached}, so --steps {config.steps} is too few."
+            )
+    else:
+        folder.check_unused(out)
+    versions = {"nanorl": __version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("torch", "tokenizers", "safetensors")}
+    saved = {"format_version": folder.FORMAT_VERSION, "versions": versions, "fingerprints": fingerprints}
+    write_json(out / "config.json", saved | {"settings": asdict(config) | {"resume": False}})
+    return out
+
+
+def _warm_up(inputs: Inputs, start: Path) -> None:
+    """Kept in the run folder, because it is also the reference of a resumed run."""
+    if start.is_dir():
+        return
+    config, tokenizer = inputs.config, inputs.source.tokenizer
+    questions = [
+        Question(q.problem, q.prompt, tokenizer.encode(q.problem.demonstration) + tokenizer.stop_ids)
+        for q in inputs.train
+        if q.problem.demonstration is not None
+    ]
+    steps, reached = tiny.warm_up(inputs.source, questions, config.start_accuracy, config.seed, start)
+    say(f"warmed up by {steps} steps of SFT")
+    if reached < config.start_accuracy:
+        warn("this task is beyond the tiny model, which will learn little. Give --model a pretrained one.")

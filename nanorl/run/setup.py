@@ -1,0 +1,186 @@
+"""From a Config to checked, tokenized inputs, and then to models. Mistakes show here, before slow work."""
+
+import json
+import zlib
+from dataclasses import dataclass, fields, replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from nanorl import parallel
+from nanorl.algorithms import load_algorithm
+from nanorl.config import Config
+from nanorl.console import UserError, flag, printable, say
+from nanorl.learner import Learner, Weights, build
+from nanorl.loop import Trainer
+from nanorl.model import Architecture
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Episode
+from nanorl.run import hardware, memory
+from nanorl.tasks.environment import Attempt, Environment, Question, encode
+from nanorl.tasks.problems import Problem, Task
+from nanorl.tasks.rewards import Reward, load_rewards
+
+
+def rewards_for(
+    specs: tuple[str, ...], problems: list[Problem], needed: bool = True
+) -> tuple[list[Reward], list[str]]:
+    """The reward functions, checked against the data, and the names of the data's columns."""
+    has_gold = any(problem.answer is not None for problem in problems)
+    rewards = load_rewards(specs or (["answer"] if has_gold or needed else []))
+    columns = sorted({name for problem in problems for name in problem.columns})
+    if not has_gold and ("answer" in [spec.partition("@")[0] for spec in specs] or (needed and not specs)):
+        raise UserError(
+            f"the data has no gold answers to score with: besides the prompt, its columns are {columns}. "
+            "Name one of them answer, or give --reward file.py:function."
+        )
+    for reward in rewards:
+        reward.check_arguments([*columns, "answer"] if has_gold else columns)
+    return rewards, columns
+
+
+def prompt_limit(arch: Architecture, max_prompt_tokens: int, max_new_tokens: int) -> int:
+    if max_new_tokens >= arch.context:
+        raise UserError(
+            f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: the model reads {arch.context}."
+        )
+    return min(max_prompt_tokens, arch.context - max_new_tokens)
+
+
+def some_of(problems: list[Problem], count: int) -> list[Problem]:
+    """The same ones for every run, and not just the first: a file may be sorted."""
+    return problems if len(problems) <= count else Random("evaluate").sample(problems, count)
+
+
+@dataclass
+class Inputs:
+    config: Config
+    source: Pretrained
+    device: torch.device
+    dtype: torch.dtype
+    train: list[Question]
+    held_out: list[Question]
+    environment: Environment
+    estimate: memory.Estimate
+
+    @staticmethod
+    def of(
+        config: Config,
+        task: Task,
+        rewards: tuple[list[Reward], list[str]],
+        source: Pretrained,
+        device: torch.device,
+    ) -> "Inputs":
+        limit = prompt_limit(source.arch, config.max_prompt_tokens, config.max_new_tokens)
+        imitated = config.max_new_tokens if config.algo == "sft" else 0
+        train, held_out = (
+            encode(problems, source.tokenizer, raw=config.raw, limit=limit, demonstration_limit=imitated)
+            for problems in (task.train, some_of(task.held_out, config.eval_problems))
+        )
+        dtype = hardware.choose_dtype(config.dtype, source, device)
+        longest = max(len(question.prompt) for question in train + held_out)
+        rows = config.sampler_rows or memory.rows_that_fit(
+            source.arch, longest, config.max_new_tokens, dtype.itemsize, hardware.capacity(device)
+        )
+        sampling = {
+            "max_new_tokens": config.max_new_tokens,
+            "temperature": config.temperature,
+            "max_rows": rows,
+        }
+        estimate = memory.estimate(
+            replace(config, eval_problems=len(held_out), resume=False, recipe=None),
+            source.arch,
+            device=device.type,
+            itemsize=dtype.itemsize,
+            ranks=parallel.size(),
+            prompt=longest,
+            sampler_rows=rows,
+        )
+        environment = Environment(source.tokenizer, *rewards, sampling)
+        return Inputs(config, source, device, dtype, train, held_out, environment, estimate)
+
+    def data_fingerprint(self) -> int:
+        rows = [
+            (q.problem.prompt, q.problem.answer, q.problem.demonstration, q.problem.columns)
+            for q in self.train
+        ]
+        return zlib.crc32(json.dumps(rows, sort_keys=True).encode())
+
+    def headline(self) -> str:
+        config, size = self.config, memory.parameter_count(self.source.arch)
+        return (
+            f"{config.algo} on {config.data or config.task}: {len(self.train):,} training rows, "
+            f"{len(self.held_out):,} held out for evaluation\n"
+            f"{config.model or 'a tiny model'}: {size:,} parameters, {str(self.dtype).removeprefix('torch.')}, "
+            f"{parallel.size()} x {self.device.type}"
+        )
+
+    def dry_run(self) -> None:
+        tokenizer, first = self.source.tokenizer, self.train[0]
+        if self.config.model:
+            for name in self.source.shapes:  # each is there, and has its shape
+                self.source.weight(name)
+        changed = [
+            f.name
+            for f in fields(Config)
+            if getattr(self.config, f.name) != f.default and f.name != "dry_run"
+        ]
+        say("settings: " + " ".join(f"{flag(name)}={getattr(self.config, name)}" for name in changed))
+        say(
+            f"the first prompt, {len(first.prompt)} tokens:\n{printable(tokenizer.decode(first.prompt, special=True))}"
+        )
+        text = first.problem.demonstration or "I do not know."
+        episode = Episode(
+            first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True
+        )
+        for name, value in self.environment.score([Attempt(first, episode, text)])[0].rewards.items():
+            say(f"reward {name} gives {value} for the completion {text!r:.200}")
+        say(self.estimate.describe(hardware.capacity(self.device)))
+
+    def trainer(self, start: Pretrained) -> Trainer:
+        config, sharded = self.config, parallel.size() > 1
+        algorithm = load_algorithm(config.algo, config.loss_mean)
+
+        def learner(arch: Architecture, weights: Weights, lr: float) -> Learner:
+            return Learner(
+                arch,
+                weights,
+                self.device,
+                self.dtype,
+                lr=lr,
+                betas=(config.adam_beta1, config.adam_beta2),
+                eps=config.adam_eps,
+                weight_decay=config.weight_decay,
+                max_grad_norm=config.max_grad_norm,
+                sharded=sharded,
+                offload=config.offload_optimizer,
+                recompute=config.activation_checkpointing,
+            )
+
+        def critic_weight(name: str) -> Tensor:  # the policy's body, under a head that expects nothing yet
+            return (
+                torch.zeros(1, start.arch.width, device="cpu")
+                if name == "head.weight"
+                else start.weight(name)
+            )
+
+        hp = config.hyperparameters()
+        if config.algo == "sft":  # the temperature is for sampling, which SFT does only to evaluate
+            hp = replace(hp, temperature=1.0, group_size=1)
+        trainer = Trainer(
+            algorithm, hp, learner(start.arch, start.weight, config.lr), clock=self.environment.clock
+        )
+        if config.kl_coef:
+            trainer.reference = build(
+                start.arch,
+                start.weight,
+                self.device,
+                self.dtype,
+                sharded=sharded,
+                offload=config.offload_reference,
+            )
+        if algorithm.critic:
+            lr = config.lr if config.critic_lr is None else config.critic_lr
+            trainer.critic = learner(replace(start.arch, scalar_head=True, tied=False), critic_weight, lr)
+        return trainer

@@ -1,0 +1,38 @@
+"""Ctrl-C and SIGTERM ask a run to stop. It does so at the next point where it can save a whole step."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nanorl.console import TrainingStopped
+
+
+@contextmanager
+def deferred() -> Iterator[Callable[..., None]]:
+    """Gives a function that raises TrainingStopped once a signal has come. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def remember(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        if number == signal.SIGINT:
+            os.write(2, b"\nsaving, then stopping. Ctrl-C again stops without saving.\n")
+
+    def check(*_: object) -> None:
+        if received:
+            raise TrainingStopped(f"stopped by {signal.Signals(received[0]).name}.", status=128 + received[0])
+
+    in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
+    previous = {
+        number: signal.signal(number, remember)
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if in_main_thread
+    }
+    try:
+        yield check
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,102 @@
+"""The default model: a tiny Llama that reads bytes, made on the spot and taught a little by SFT.
+
+RL can only reinforce what a model sometimes does. The warm-up stops as soon as it is right about one time in
+five, long before it has mastered the task, and leaves the rest to RL.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from nanorl.files import write_json
+from nanorl.learner import Learner
+from nanorl.logprobs import token_logprobs
+from nanorl.pretrained import Pretrained
+from nanorl.tasks.environment import Question, as_batch, demonstrations, stream
+
+_STOP = "<|end|>"
+_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 257,  # every byte, and the stop token
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 4096,
+    "rope_theta": 100.0,  # texts are short, so even the slow pairs should turn
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+}
+_WARM_UP_ROWS = 64
+_WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
+
+
+def defaults(algo: str) -> dict[str, Any]:
+    """A model this small wants larger batches and far larger steps than a pretrained one."""
+    shared = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True, "adam_beta2": 0.99}
+    if algo == "sft":
+        return shared | {
+            "lr": 2e-3,
+            "prompts_per_step": 64,
+            "steps": 300,
+            "lr_decay": "linear",
+            "eval_every": 100,
+        }
+    return shared | {
+        "lr": 5e-4,
+        "prompts_per_step": 32,
+        "steps": 300,
+        "lr_decay": "linear",
+        "warmup_steps": 10,
+    }
+
+
+def create(folder: Path) -> Pretrained:
+    """The config and the tokenizer. `warm_up` makes the weights."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([_STOP])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(
+        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP}
+    )
+    write_json(folder / "config.json", _CONFIG)
+    return Pretrained(folder)
+
+
+def warm_up(
+    blank: Pretrained, questions: Sequence[Question], accuracy: float, seed: int, folder: Path
+) -> tuple[int, float]:
+    """Train, on this process alone, and save to `folder`. Returns the steps taken and the accuracy reached."""
+    cpu = torch.device("cpu")
+    generator = torch.Generator(cpu).manual_seed(seed)
+
+    def random_weight(name: str) -> Tensor:
+        shape = blank.shapes[name]
+        if len(shape) == 1:
+            return torch.ones(shape, device=cpu)
+        return 0.04 * torch.randn(shape, generator=generator, device=cpu)
+
+    learner = Learner(blank.arch, random_weight, cpu, lr=2e-3, betas=(0.9, 0.99))
+    steps, tokens, reached = 0, 0, 0.0
+    while questions and reached < accuracy and tokens < _WARM_UP_TOKENS:
+        places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
+        batch = as_batch(demonstrations(stream(questions, f"{seed}/warm-up", places), places), cpu)
+        logp, _ = token_logprobs(learner.model, batch)
+        # The chance of sampling a demonstration exactly is the accuracy, and costs nothing to read off.
+        reached = 0.7 * reached + 0.3 * float(logp.detach().sum(-1).exp().mean())
+        loss = -logp.sum() / batch.acted.sum()
+        loss.backward()
+        learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 20)
+        learner.step(loss)
+        steps, tokens = steps + 1, tokens + int(batch.length.sum())
+    blank.save(folder, learner.master.get_parameter)
+    return steps, reached

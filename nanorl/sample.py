@@ -1,0 +1,141 @@
+"""nanorl sample: continue a prompt, or evaluate a model on held-out problems."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nanorl.console import UserError, printable
+from nanorl.hyperparameters import setting
+from nanorl.pretrained import Pretrained, Tokenizer
+from nanorl.report.display import describe
+from nanorl.rollouts import Episode
+from nanorl.run import hardware, memory
+from nanorl.run.setup import prompt_limit, rewards_for, some_of
+from nanorl.sampler import generate
+from nanorl.tasks import catalog
+from nanorl.tasks.environment import Environment, encode
+from nanorl.tasks.evaluation import summarise
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleConfig:
+    """Continue a prompt, or with --task or --data, evaluate a model."""
+
+    prompt: str | None = setting(None, "the text to answer")
+    model: str | None = setting(None, "hub name, model folder or run folder")
+    temperature: float = setting(1.0, "0 is greedy", least=0)
+    top_k: int = setting(0, "draw from only the k likeliest tokens; 0 is off", least=0)
+    top_p: float = setting(
+        1.0, "draw from only the likeliest tokens that make up this share", above=0, most=1
+    )
+    max_new_tokens: int | None = setting(
+        None, "the longest completion; without it, the task's or 256", least=1
+    )
+    samples: int = setting(1, "completions of each prompt", least=1)
+    seed: int = setting(0, "decides every sample", least=0)
+    raw: bool = setting(False, "use the prompt as it is, with no chat template")
+    json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
+    task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.DEFAULTS)}")
+    data: str | None = setting(None, "evaluate on every row of this file, or of this folder's test.jsonl")
+    reward: tuple[str, ...] = setting((), "as in training; repeatable")
+    eval_problems: int | None = setting(None, "evaluate on at most this many problems", least=1)
+    max_prompt_tokens: int = setting(512, "longer problems are skipped and counted", least=1)
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "of the weights")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
+    sampler_rows: int | None = setting(None, "rows sampled at once; without it, what fits", least=1)
+
+
+def sample(config: SampleConfig) -> None:
+    if not config.model:
+        raise UserError("give --model: a hub name, a model folder or a run folder.")
+    if (config.prompt is None) == (not config.task and not config.data):
+        raise UserError("give either a prompt to continue, or --task or --data to evaluate on.")
+    if config.prompt is None:
+        _evaluate(config, config.model)
+    elif config.reward:
+        raise UserError("--reward scores an evaluation, so it needs --task or --data.")
+    else:
+        _continue(config, Pretrained(config.model), config.prompt)
+
+
+def _load(config: SampleConfig, source: Pretrained, longest: int, new: int) -> tuple[Any, dict[str, Any]]:
+    """The model, and the settings for `generate`."""
+    device = hardware.choose_device(config.device, source.arch)
+    dtype = hardware.choose_dtype(config.dtype, source, device)
+    rows = config.sampler_rows or memory.rows_that_fit(
+        source.arch, longest, new, dtype.itemsize, hardware.capacity(device)
+    )
+    sampling = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "samples")}
+    return source.load(dtype, device), sampling | {"max_new_tokens": new, "max_rows": rows}
+
+
+def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
+    tokenizer = source.tokenizer
+    # Python passes on the bytes that the locale could not decode as lone surrogates.
+    prompt = tokenizer.encode_prompt(
+        text.encode(errors="surrogateescape").decode(errors="replace"), config.raw
+    )
+    room = source.arch.context - len(prompt)
+    new = config.max_new_tokens or max(1, min(256, room))
+    if new > room:
+        raise UserError(
+            f"the model reads {source.arch.context} tokens, and the prompt has {len(prompt)}, so {new} more do not "
+            "fit. Shorten it, or lower --max-new-tokens."
+        )
+    model, sampling = _load(config, source, len(prompt), new)
+    if not config.json:
+        sampling["on_token"] = streamer = _Streamer(tokenizer)
+    episodes = generate(model, [prompt], [config.seed], stop_ids=tokenizer.stop_ids, **sampling)
+    for number, episode in enumerate(episodes):
+        said = tokenizer.text(episode.completion)
+        if config.json:
+            print(
+                json.dumps(
+                    {
+                        "text": said,
+                        "tokens": episode.completion,
+                        "logprobs": episode.logp,
+                        "finished": episode.finished,
+                    }
+                )
+            )
+        else:
+            print(printable(f"---\n{said}" if number else said[streamer.shown :]))
+
+
+class _Streamer:
+    """Prints the first completion as it grows. The others are sampled beside it, and printed afterwards."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.shown = tokenizer, 0
+        self.first: Episode | None = None
+
+    def __call__(self, episode: Episode) -> None:
+        self.first = self.first or episode
+        if episode is self.first:
+            text = self.tokenizer.text(episode.completion).rstrip("\ufffd")  # a character may span tokens
+            print(printable(text[self.shown :]), end="", flush=True)
+            self.shown = max(self.shown, len(text))
+
+
+def _evaluate(config: SampleConfig, name: str) -> None:
+    new = config.max_new_tokens or int(catalog.defaults(config.task).get("max_new_tokens", 256))
+    problems = catalog.load_task(config.task, config.data, None, hold_out=False).held_out
+    problems = some_of(problems, config.eval_problems or len(problems))
+    rewards = rewards_for(config.reward, problems)
+    source = Pretrained(name)
+    limit = prompt_limit(source.arch, config.max_prompt_tokens, new)
+    questions = encode(problems, source.tokenizer, raw=config.raw, limit=limit)
+    model, sampling = _load(config, source, max(len(question.prompt) for question in questions), new)
+    environment = Environment(source.tokenizer, *rewards, sampling)
+    figures = summarise(environment.attempt(model, questions, range(len(questions)), f"{config.seed}/eval"))
+    if config.json:
+        print(json.dumps(figures))
+        return
+    print(f"{figures['problems']} problems: {describe(figures)}")
+    if config.samples > 1:
+        print(
+            ", ".join(
+                f"{name} {value:.1%}" for name, value in figures.items() if "@" in name and "/" not in name
+            )
+        )

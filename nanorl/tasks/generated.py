@@ -1,0 +1,80 @@
+"""Tasks that need no download. Each is the same for every seed, and holds out problems it never trains on."""
+
+import itertools
+from random import Random
+
+from nanorl.tasks.problems import Problem, Task
+
+
+def _split(pairs: list[tuple[str, str]], held_out: int) -> Task:
+    problems = [Problem(prompt, answer, demonstration=answer) for prompt, answer in pairs]
+    return Task(problems[held_out:], problems[:held_out])
+
+
+def addition() -> Task:
+    """ "47+38=" -> "85". A held-out sum is unseen in either order."""
+    pairs = list(itertools.combinations_with_replacement(range(10, 100), 2))
+    Random("addition").shuffle(pairs)
+    sums = [(f"{x}+{y}=", str(a + b)) for a, b in pairs for x, y in sorted({(a, b), (b, a)})]
+    return _split(sums, held_out=sum(len({a, b}) for a, b in pairs[:500]))
+
+
+def sorting() -> Task:
+    """ "cabca=" -> "aabcc". Answers have 3 to 24 letters, so the length normalisers matter here."""
+    random = Random("sorting")
+    words = {}  # by their answer, so that no held-out answer is ever trained on
+    while len(words) < 8000:
+        word = "".join(random.choices("abcdefgh", k=random.randint(3, 24)))
+        words["".join(sorted(word))] = word
+    pairs = [(f"{word}=", answer) for answer, word in words.items()]
+    random.shuffle(pairs)
+    return _split(pairs, held_out=1000)
+
+
+# In each list, the last three wordings are held out.
+_PLUS = [
+    "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",
+    "{name} found {a} {things} on Monday and {b} on Tuesday. How many did {name} find in all?",
+    "There are {a} {things} in a box. {name} puts in {b} more. How many are in the box?",
+    "{name} has {a} {things}. {friend} has {b}. How many {things} do they have together?",
+    "A shop sold {a} {things} in the morning and {b} in the afternoon. How many did it sell?",
+    "{name} owns {a} {things} and buys another {b}. What is the total number of {things}?",
+    "{friend} gives {b} {things} to {name}, who already had {a}. How many does {name} have now?",
+    "One bag holds {a} {things} and another holds {b}. How many {things} are there altogether?",
+    "{name} collected {a} {things}, then collected {b} more. How many {things} were collected?",
+    "A shelf had {a} {things} on it, and {friend} added {b}. How many {things} are on the shelf?",
+    "Last week {name} made {a} {things}. This week {name} made {b}. How many is that in total?",
+]
+_MINUS = [
+    "{name} has {a} {things} and gives away {b}. How many {things} are left?",
+    "There are {a} {things} in a box. {name} takes out {b}. How many are still in the box?",
+    "{name} had {a} {things} but lost {b} of them. How many does {name} have now?",
+    "A shop had {a} {things} and sold {b}. How many {things} remain?",
+    "{name} owns {a} {things} and hands {b} to {friend}. How many does {name} keep?",
+    "Out of {a} {things}, {friend} threw away {b}. How many {things} are left over?",
+    "{name} bought {a} {things} and used {b}. How many {things} does {name} still have?",
+    "A bag held {a} {things} until {b} fell out. How many {things} are in the bag now?",
+    "{name} started with {a} {things} and donated {b}. How many {things} remain?",
+    "A shelf had {a} {things} on it, and {friend} removed {b}. How many {things} are on the shelf?",
+    "{friend} borrowed {b} of the {a} {things} that {name} had. How many does {name} have left?",
+]
+_NAMES = ["Ada", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena"]
+_THINGS = ["apples", "books", "cards", "coins", "cups", "marbles", "pens", "shells", "stamps", "toys"]
+
+
+def word_problems() -> Task:
+    """One-step story sums. Held-out problems have both wordings and pairs of numbers that training lacks."""
+    random = Random("word-problems")
+    pairs = [(a, b) for a in range(3, 31) for b in range(2, min(a, 21))]
+    random.shuffle(pairs)
+
+    def problem(pairs: list[tuple[int, int]], wordings: slice) -> Problem:
+        a, b = random.choice(pairs)
+        stories, answer = random.choice([(_PLUS, a + b), (_MINUS, a - b)])
+        name, friend = random.sample(_NAMES, 2)
+        story = random.choice(stories[wordings])
+        prompt = story.format(a=a, b=b, name=name, friend=friend, things=random.choice(_THINGS))
+        return Problem(prompt, str(answer), demonstration=f"The answer is {answer}.")
+
+    train = [problem(pairs[75:], slice(-3)) for _ in range(4000)]
+    return Task(train, [problem(pairs[:75], slice(-3, None)) for _ in range(500)])

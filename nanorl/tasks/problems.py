@@ -1,0 +1,21 @@
+"""A problem, and a task: problems to train on and problems held out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanorl.pretrained.tokenizer import Prompt
+
+
+@dataclass(frozen=True)
+class Problem:
+    prompt: Prompt
+    answer: str | None = None  # the gold answer
+    demonstration: str | None = None  # a whole good completion, for SFT
+    columns: dict[str, Any] = field(default_factory=dict)  # the rest of its row, for reward functions
+    origin: str = ""  # where it came from, such as "train.jsonl line 7"
+
+
+@dataclass(frozen=True)
+class Task:
+    train: list[Problem]
+    held_out: list[Problem]

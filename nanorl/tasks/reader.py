@@ -1,0 +1,90 @@
+"""Problems from a JSON Lines file."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nanorl.console import UserError
+from nanorl.tasks.problems import Problem
+
+_PROMPT = ("prompt", "question", "problem", "messages")
+_ANSWER = ("answer", "solution")
+_DEMONSTRATION = ("completion", "response")
+
+
+def read_problems(path: Path) -> list[Problem]:
+    problems = [_problem(row, origin) for origin, row in _rows(path)]
+    if not problems:
+        raise UserError(f"{path} has no rows.")
+    return problems
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        content = path.read_bytes()
+        text = content.decode(
+            "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        where = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path} line {where} is not UTF-8. Save the file as JSON Lines in UTF-8.") from None
+    # Not splitlines(), which also cuts at U+2028 inside a string.
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not line.strip():
+            continue
+        origin = f"{path.name} line {number}"
+        try:
+            row = json.loads(line.lstrip("\ufeff"))  # joined files have a BOM in the middle
+            json.dumps(row, ensure_ascii=False).encode()  # half of a surrogate pair cannot be tokenized
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise UserError(
+                f"{origin} is not valid JSON ({reason}). Each line must hold one JSON object."
+            ) from None
+        if not isinstance(row, dict):
+            raise UserError(
+                f'{origin} is not an object. Each line must look like {{"prompt": ..., "answer": ...}}.'
+            )
+        yield origin, row
+
+
+def _problem(row: dict[str, Any], origin: str) -> Problem:
+    def column(names: tuple[str, ...]) -> Any:
+        present = {name.strip().lower(): value for name, value in row.items() if value is not None}
+        return next((present[name] for name in names if name in present), None)
+
+    prompt, answer, demonstration = column(_PROMPT), column(_ANSWER), column(_DEMONSTRATION)
+    if prompt is None:
+        raise UserError(
+            f"{origin} has no prompt. Its columns are {list(row)}; name one of them {' or '.join(_PROMPT)}."
+        )
+    if not isinstance(prompt, str):
+        prompt = _messages(prompt, origin)
+        if prompt[-1]["role"] == "assistant":
+            demonstration = prompt.pop()["content"]
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise UserError(f"{origin} has an empty prompt. Fill it in or remove the row.")
+    if isinstance(demonstration, list):
+        demonstration = "".join(message["content"] for message in _messages(demonstration, origin))
+    if isinstance(answer, list | dict):  # only a user's reward can know what it means
+        answer = None
+    if answer is not None:
+        demonstration = answer if demonstration is None else demonstration
+        answer = str(answer).rpartition("####")[2].strip() or None  # GSM8K: the working, then "#### 72"
+    columns = {name: value for name, value in row.items() if name != "prompt"}
+    return Problem(prompt, answer, None if demonstration is None else str(demonstration), columns, origin)
+
+
+def _messages(value: Any, origin: str) -> list[dict[str, Any]]:
+    def is_message(m: Any) -> bool:
+        return isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
+
+    if not (isinstance(value, list) and value and all(map(is_message, value))):
+        raise UserError(
+            f'{origin}: expected text, or a list of messages like {{"role": "user", "content": "..."}}.'
+        )
+    return [{key: item for key, item in message.items() if item is not None} for message in value]
