@@ -66,18 +66,13 @@ def backward_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)  # log Z is known, so blocks are independent
-    z = (
-        tl.load(logits + row * row_stride + column, mask=column < VOCAB, other=0.0).to(tl.float32)
-        / temperature
-    )
+    z = tl.load(logits + row * row_stride + column, mask=column < VOCAB, other=0.0).to(tl.float32) / temperature
     logp = z - tl.load(log_z + row)
     logp = tl.where(logp < -1e4, -1e4, logp)
     p = tl.exp(tl.where(column < VOCAB, logp, -1e4))
     onehot = (column == tl.load(chosen + row)).to(tl.float32)
     # d log p[chosen] / dz = onehot - p, and dH / dz = -p (log p + H)
-    d_z = tl.load(d_logp + row) * (onehot - p) - tl.load(d_entropy + row) * p * (
-        logp + tl.load(entropy + row)
-    )
+    d_z = tl.load(d_logp + row) * (onehot - p) - tl.load(d_entropy + row) * p * (logp + tl.load(entropy + row))
     tl.store(d_logits + row * VOCAB + column, d_z / temperature, mask=column < VOCAB)
 
 
@@ -86,15 +81,7 @@ def softmax_forward(logits: Tensor, chosen: Tensor, temperature: float) -> tuple
     rows, vocab = logits.shape
     logp, entropy, log_z = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
     forward_kernel[(rows,)](
-        logits,
-        chosen.contiguous(),
-        logp,
-        entropy,
-        log_z,
-        logits.stride(0),
-        float(temperature),
-        vocab,
-        _block(vocab),
+        logits, chosen.contiguous(), logp, entropy, log_z, logits.stride(0), float(temperature), vocab, _block(vocab)
     )
     return logp, entropy, log_z
 

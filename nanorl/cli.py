@@ -33,9 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "train":
             train(Config(**parse_flags(Config, flags, program="nanorl train", first=_MAIN_FLAGS)))
         elif command == "sample":
-            sample(
-                SampleConfig(**parse_flags(SampleConfig, flags, program="nanorl sample", positional="prompt"))
-            )
+            sample(SampleConfig(**parse_flags(SampleConfig, flags, program="nanorl sample", positional="prompt")))
         elif command in ("-h", "--help", "--version"):
             print(f"nanorl {__version__}" if command == "--version" else _USAGE)
         else:

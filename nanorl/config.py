@@ -43,19 +43,13 @@ class Config(Hyperparameters):
 
     algo: str = setting("grpo", f"{', '.join(BUILT_IN)}, or your own .py file")
     model: str | None = setting(None, "hub name or folder; without it, a tiny model is made and warmed up")
-    task: str | None = setting(
-        None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition"
-    )
+    task: str | None = setting(None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition")
     data: str | None = setting(None, "a JSON Lines file, or a folder with train.jsonl and test.jsonl")
     eval_data: str | None = setting(None, "held-out problems; without it, a tenth of --data")
-    reward: tuple[str, ...] = setting(
-        (), "answer (the default) or file.py:function, then @weight; repeatable"
-    )
+    reward: tuple[str, ...] = setting((), "answer (the default) or file.py:function, then @weight; repeatable")
     recipe: str | None = setting(None, "a named set of defaults, or your own .toml file")
     steps: int = setting(100, "batches to train on", least=0)
-    seed: int = setting(
-        0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63
-    )
+    seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
     raw: bool = setting(False, "use prompts as they are, with no chat template")
     max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
     loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
@@ -67,9 +61,7 @@ class Config(Hyperparameters):
 
     lr: float = setting(1e-6, "AdamW's peak learning rate", least=0)
     critic_lr: float | None = setting(None, "the critic's; without it, the same as --lr", least=0)
-    lr_decay: Literal["constant", "linear", "cosine"] = setting(
-        "constant", "how the rate falls to 0 at --steps"
-    )
+    lr_decay: Literal["constant", "linear", "cosine"] = setting("constant", "how the rate falls to 0 at --steps")
     warmup_steps: int = setting(0, "steps over which the rate first rises", least=0)
     adam_beta1: float = setting(0.9, "AdamW's memory of the gradient", least=0, below=1)
     adam_beta2: float = setting(0.999, "AdamW's memory of its square", least=0, below=1)
@@ -77,16 +69,10 @@ class Config(Hyperparameters):
     weight_decay: float = setting(0.0, "AdamW's decay, of matrices only", least=0)
     max_grad_norm: float = setting(1.0, "gradients are scaled down to this norm; 0 is off", least=0)
 
-    dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "of matrix products; weights stay float32"
-    )
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "of matrix products; weights stay float32")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
-    sampler_rows: int | None = setting(
-        None, "rows that a rank samples at once; without it, what fits", least=1
-    )
-    activation_checkpointing: bool = setting(
-        False, "save memory by running each block again in the backward pass"
-    )
+    sampler_rows: int | None = setting(None, "rows that a rank samples at once; without it, what fits", least=1)
+    activation_checkpointing: bool = setting(False, "save memory by running each block again in the backward pass")
     offload_reference: bool = setting(False, "keep the reference model in CPU memory")
     offload_optimizer: bool = setting(False, "keep master weights and optimizer state in CPU memory")
     timeout_minutes: float = setting(120.0, "how long a rank waits for the others", above=0)
@@ -142,14 +128,8 @@ class Config(Hyperparameters):
                 raise UserError(message)
         for names, users in _USED_ONLY_BY.items():
             for name in names:
-                if (
-                    self.algo in BUILT_IN
-                    and self.algo not in users
-                    and getattr(self, name) != getattr(Config, name)
-                ):
-                    raise UserError(
-                        f"{flag(name)} does nothing with --algo {self.algo}. It is for {', '.join(users)}."
-                    )
+                if self.algo in BUILT_IN and self.algo not in users and getattr(self, name) != getattr(Config, name):
+                    raise UserError(f"{flag(name)} does nothing with --algo {self.algo}. It is for {', '.join(users)}.")
 
 
 def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -173,9 +153,7 @@ def _resumed(given: dict[str, Any]) -> dict[str, Any]:
     changed = [name for name, value in given.items() if name not in FREE_ON_RESUME and value != saved[name]]
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {saved[name]})" for name in changed)
-        raise UserError(
-            f"--resume cannot change {was}. Leave that out, or start a new run from this one's model."
-        )
+        raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
     return saved | given
 
 
@@ -186,12 +164,8 @@ def _recipe(name: str) -> dict[str, Any]:
         raise UserError(f"there is no recipe {name}. Choose {names}, or give a .toml file.")
     try:
         content = path.read_bytes()
-        table = tomllib.loads(
-            content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-        return _absolute(
-            checked(Config, {key.replace("-", "_"): value for key, value in table.items()}), path.parent
-        )
+        table = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return _absolute(checked(Config, {key.replace("-", "_"): value for key, value in table.items()}), path.parent)
     except (OSError, ValueError, UserError) as error:
         raise UserError(f"the recipe {name}: {error}") from None
 

@@ -64,9 +64,7 @@ class Learner:
         self._copy: Transformer | None = None
         self._copy_is_stale = False
         precise = torch.promote_types(dtype, torch.float32)
-        self.master = build(
-            arch, weights, device, precise, sharded=sharded, offload=offload, compute_dtype=dtype
-        )
+        self.master = build(arch, weights, device, precise, sharded=sharded, offload=offload, compute_dtype=dtype)
         self.model = self.master if self._sharded else self.unsharded()  # what the training passes call
         if not self._sharded:
             for parameter in self.model.parameters():
@@ -83,11 +81,7 @@ class Learner:
         self.optimizer = torch.optim.AdamW(groups, lr=lr, betas=betas, eps=eps, fused=True)
         for p in parameters:  # made now and not at the first step, so that a checkpoint has a place to go
             step = torch.zeros((), dtype=torch.float32, device=p.device)
-            self.optimizer.state[p] = {
-                "step": step,
-                "exp_avg": torch.zeros_like(p),
-                "exp_avg_sq": torch.zeros_like(p),
-            }
+            self.optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
 
     def unsharded(self) -> Transformer:
         """The current weights, whole and in the compute dtype. All ranks must ask at the same point."""
@@ -112,9 +106,7 @@ class Learner:
         gradients = [parallel.piece(p.grad) for p in self.master.parameters() if p.grad is not None]
         squares = torch.stack([torch.linalg.vector_norm(g) for g in gradients]).square().sum().to(self.device)
         # Every rank sees the same total, so either all of them step or none does.
-        norm = (
-            math.sqrt(parallel.total(squares) if self._sharded else squares) if loss.isfinite() else math.nan
-        )
+        norm = math.sqrt(parallel.total(squares) if self._sharded else squares) if loss.isfinite() else math.nan
         if math.isfinite(norm):
             if self.max_grad_norm and norm > self.max_grad_norm:
                 torch._foreach_mul_(gradients, self.max_grad_norm / norm)
@@ -131,9 +123,7 @@ class Learner:
         tensors: dict[str, Tensor] = {}
         for name, parameter in self.master.named_parameters():
             tensors[name] = parameter
-            tensors |= {
-                f"{name}/{key}": self.optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")
-            }
+            tensors |= {f"{name}/{key}": self.optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")}
         return tensors
 
     def changed(self, steps: int) -> None:

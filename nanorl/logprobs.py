@@ -35,9 +35,7 @@ def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Ten
     packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
     row, time = batch.acted.nonzero(as_tuple=True)
     parents = packing.index[row, time - 1]
-    return model(
-        packing.tokens, packing.positions, packing.attend, lambda h, w: read(h.index_select(0, parents), w)
-    )
+    return model(packing.tokens, packing.positions, packing.attend, lambda h, w: read(h.index_select(0, parents), w))
 
 
 def _to_rows(per_action: Tensor, batch: Rollouts) -> Tensor:
@@ -68,13 +66,7 @@ class _ChunkedProjection(torch.autograd.Function):
         d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=log_z.dtype)
         for c in ctx.chunks:
             d_logits = ctx.logits_gradient(
-                hidden[c] @ weight.T,
-                chosen[c],
-                ctx.temperature,
-                entropy[c],
-                log_z[c],
-                d_logp[c],
-                d_entropy[c],
+                hidden[c] @ weight.T, chosen[c], ctx.temperature, entropy[c], log_z[c], d_logp[c], d_entropy[c]
             )
             d_hidden[c] = d_logits @ weight
             if d_weight.dtype == weight.dtype:

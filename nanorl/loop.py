@@ -86,9 +86,7 @@ class Trainer:
             return torch.cat([map_rows(model_pass, mini, hp.micro_batch_tokens) for mini in minis])
 
         if self.needs_old_logp:
-            batch = replace(
-                batch, old_logp=run(lambda b: token_logprobs(self.policy.model, b, hp.temperature)[0])
-            )
+            batch = replace(batch, old_logp=run(lambda b: token_logprobs(self.policy.model, b, hp.temperature)[0]))
         if reference := self.reference:
             batch = replace(batch, ref_logp=run(lambda b: token_logprobs(reference, b, hp.temperature)[0]))
         if critic := self.critic:

@@ -77,9 +77,7 @@ class Norm(nn.Module):
         if self.bias is None:
             x = F.rms_norm(precise(x), self.weight.shape, precise(self.weight), self.eps)
         else:
-            x = F.layer_norm(
-                precise(x), self.weight.shape, precise(self.weight), precise(self.bias), self.eps
-            )
+            x = F.layer_norm(precise(x), self.weight.shape, precise(self.weight), precise(self.bias), self.eps)
         return x.to(self.weight.dtype)  # ready for the matrix product that follows
 
 

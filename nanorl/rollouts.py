@@ -45,9 +45,7 @@ class Rollouts:
     weight: Tensor  # [rows, time]: this token's share of the loss
 
     @staticmethod
-    def of(
-        episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32
-    ) -> "Rollouts":
+    def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
         time = max(len(e.prompt) + len(e.completion) for e in episodes)
 
         def padded(rows: list[list[int]] | list[list[float]], dtype: torch.dtype) -> Tensor:
@@ -72,9 +70,7 @@ class Rollouts:
     @staticmethod
     def join(batches: Sequence["Rollouts"]) -> "Rollouts":
         time = max(batch.tokens.shape[1] for batch in batches)
-        padded = [
-            batch._map(lambda x: F.pad(x, (0, time - x.shape[1])) if x.ndim == 2 else x) for batch in batches
-        ]
+        padded = [batch._map(lambda x: F.pad(x, (0, time - x.shape[1])) if x.ndim == 2 else x) for batch in batches]
         return Rollouts(**{f.name: torch.cat([getattr(b, f.name) for b in padded]) for f in fields(Rollouts)})
 
     def __len__(self) -> int:

@@ -25,12 +25,8 @@ class SampleConfig:
     model: str | None = setting(None, "hub name, model folder or run folder")
     temperature: float = setting(1.0, "0 is greedy", least=0)
     top_k: int = setting(0, "draw from only the k likeliest tokens; 0 is off", least=0)
-    top_p: float = setting(
-        1.0, "draw from only the likeliest tokens that make up this share", above=0, most=1
-    )
-    max_new_tokens: int | None = setting(
-        None, "the longest completion; without it, the task's or 256", least=1
-    )
+    top_p: float = setting(1.0, "draw from only the likeliest tokens that make up this share", above=0, most=1)
+    max_new_tokens: int | None = setting(None, "the longest completion; without it, the task's or 256", least=1)
     samples: int = setting(1, "completions of each prompt", least=1)
     seed: int = setting(0, "decides every sample", least=0)
     raw: bool = setting(False, "use the prompt as it is, with no chat template")
@@ -72,9 +68,7 @@ def _load(config: SampleConfig, source: Pretrained, longest: int, new: int) -> t
 def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
     tokenizer = source.tokenizer
     # Python passes on the bytes that the locale could not decode as lone surrogates.
-    prompt = tokenizer.encode_prompt(
-        text.encode(errors="surrogateescape").decode(errors="replace"), config.raw
-    )
+    prompt = tokenizer.encode_prompt(text.encode(errors="surrogateescape").decode(errors="replace"), config.raw)
     room = source.arch.context - len(prompt)
     new = config.max_new_tokens or max(1, min(256, room))
     if new > room:
@@ -91,12 +85,7 @@ def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
         if config.json:
             print(
                 json.dumps(
-                    {
-                        "text": said,
-                        "tokens": episode.completion,
-                        "logprobs": episode.logp,
-                        "finished": episode.finished,
-                    }
+                    {"text": said, "tokens": episode.completion, "logprobs": episode.logp, "finished": episode.finished}
                 )
             )
         else:
@@ -134,8 +123,4 @@ def _evaluate(config: SampleConfig, name: str) -> None:
         return
     print(f"{figures['problems']} problems: {describe(figures)}")
     if config.samples > 1:
-        print(
-            ", ".join(
-                f"{name} {value:.1%}" for name, value in figures.items() if "@" in name and "/" not in name
-            )
-        )
+        print(", ".join(f"{name} {value:.1%}" for name, value in figures.items() if "@" in name and "/" not in name))

@@ -113,9 +113,7 @@ class KVCache:
             return packing.attend(layer, q, k, v)
 
         last = prompts.length.cumsum(0) - 1
-        return self.model(packing.tokens, packing.positions, attend, lambda h, w: h[last] @ w.T)[
-            prompt_of_row
-        ]
+        return self.model(packing.tokens, packing.positions, attend, lambda h, w: h[last] @ w.T)[prompt_of_row]
 
     def decode(self, episodes: list[Episode]) -> Tensor:  # -> logits [rows, vocab]
         """Run the newest token of each row, against all that its slot holds."""

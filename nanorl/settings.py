@@ -26,8 +26,7 @@ def _kinds(settings: Any) -> dict[str, Any]:
     """Each field's type, without its `| None`."""
     hints = typing.get_type_hints(settings)
     return {
-        name: typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
-        for name, hint in hints.items()
+        name: typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint for name, hint in hints.items()
     }
 
 
@@ -47,9 +46,7 @@ def checked(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
             value = _typed(name, value, _kinds(settings)[name])
             for limit, (holds, words) in _LIMITS.items():
                 if limit in known[name].metadata and not holds(value, known[name].metadata[limit]):
-                    raise UserError(
-                        f"{flag(name)} must be {words} {known[name].metadata[limit]}, not {value}."
-                    )
+                    raise UserError(f"{flag(name)} must be {words} {known[name].metadata[limit]}, not {value}.")
         result[name] = value
     return result
 
@@ -59,9 +56,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     if typing.get_origin(kind) is Literal:
         valid, expected = value in typing.get_args(kind), "one of " + ", ".join(typing.get_args(kind))
     elif typing.get_origin(kind) is tuple:
-        return tuple(
-            _typed(name, item, str) for item in (value if isinstance(value, list | tuple) else [value])
-        )
+        return tuple(_typed(name, item, str) for item in (value if isinstance(value, list | tuple) else [value]))
     elif kind is float:
         valid, expected = (
             type(value) is not bool and isinstance(value, int | float) and math.isfinite(value),
@@ -88,9 +83,7 @@ def parse_flags(
     parser = _Parser(program, usage, settings.__doc__.partition("\n\n")[0], allow_abbrev=False)
     parser.argument_default = argparse.SUPPRESS
     more = parser.add_argument_group("more options") if first else parser
-    for field in sorted(
-        fields(settings), key=lambda f: first.index(f.name) if f.name in first else len(first)
-    ):
+    for field in sorted(fields(settings), key=lambda f: first.index(f.name) if f.name in first else len(first)):
         kind = _kinds(settings)[field.name]
         default = "" if field.default in (None, ()) or kind is bool else f" (default: {field.default})"
         options: dict[str, Any] = {"help": (field.metadata["help"] + default).replace("%", "%%")}

@@ -84,9 +84,7 @@ def value_loss(value: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
 
 def kl_penalty(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """What each token pays out of its reward. So earlier tokens answer for the drift that they lead to."""
-    return torch.where(
-        batch.acted, hp.kl_coef * ESTIMATORS[hp.kl_estimator](batch.old_logp, batch.ref_logp), 0.0
-    )
+    return torch.where(batch.acted, hp.kl_coef * ESTIMATORS[hp.kl_estimator](batch.old_logp, batch.ref_logp), 0.0)
 
 
 def adapted_kl_coef(observed_kl: float, completions: int, hp: Hyperparameters) -> float:
@@ -101,11 +99,5 @@ PPO = Algorithm(
     weights=token_mean,
     token_loss=clipped_loss,
     critic=True,
-    defaults={
-        **CLIP_DEFAULTS,
-        "gamma": 1.0,
-        "gae_lambda": 0.95,
-        "whiten_advantages": True,
-        "whiten_rewards": False,
-    },
+    defaults={**CLIP_DEFAULTS, "gamma": 1.0, "gae_lambda": 0.95, "whiten_advantages": True, "whiten_rewards": False},
 )

@@ -12,11 +12,5 @@ SFT = Algorithm(
     weights=token_mean,
     token_loss=score_function_loss,
     # Nothing was sampled, so there is no sampler to correct for, and no reward for a KL term to go in.
-    defaults={
-        "importance_cap": 0.0,
-        "kl_in": "loss",
-        "kl_estimator": "k2",
-        "lr": 2e-5,
-        "prompts_per_step": 16,
-    },
+    defaults={"importance_cap": 0.0, "kl_in": "loss", "kl_estimator": "k2", "lr": 2e-5, "prompts_per_step": 16},
 )

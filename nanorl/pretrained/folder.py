@@ -64,9 +64,7 @@ class Pretrained:
                 with safe_open(path, "pt") as file:
                     files |= dict.fromkeys(file.keys(), path)
             except (OSError, SafetensorError) as error:
-                raise UserError(
-                    f"{path} is missing or cut off ({error}). Download or copy it again."
-                ) from None
+                raise UserError(f"{path} is missing or cut off ({error}). Download or copy it again.") from None
         return files
 
     def weight(self, name: str) -> Tensor:
@@ -101,11 +99,7 @@ class Pretrained:
             draft.mkdir(parents=True)
             weight_map = {}
             for number, names in enumerate(shards, 1):
-                file = (
-                    f"model-{number:05}-of-{len(shards):05}.safetensors"
-                    if len(shards) > 1
-                    else "model.safetensors"
-                )
+                file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
                 tensors = {
                     theirs: part.to("cpu", torch.float32, copy=True)
                     for name in names

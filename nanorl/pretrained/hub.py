@@ -22,9 +22,7 @@ def locate(name: str) -> Path:
     if path.is_file():
         raise UserError(f"{name} is a file. Give --model the folder that holds config.json and the weights.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UserError(
-            f"there is no model folder {name}. Check the path, or give a hub name like owner/model."
-        )
+        raise UserError(f"there is no model folder {name}. Check the path, or give a hub name like owner/model.")
     return _download(name)
 
 
@@ -35,24 +33,14 @@ def _download(name: str) -> Path:
     try:
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         architecture(read_json(Path(hub.hf_hub_download(name, "config.json"))))
-        patterns = [
-            "*config.json",
-            "tokenizer.json",
-            "special_tokens_map.json",
-            "*.jinja",
-            "model*.safetensors*",
-        ]
+        patterns = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "model*.safetensors*"]
         return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except UserError:
         raise
     except errors.GatedRepoError:
-        problem = (
-            f"it is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
-        )
+        problem = f"it is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
     except errors.RepositoryNotFoundError:
-        problem = (
-            "there is no such folder, and no such model on the hub. If it is private, run `hf auth login`."
-        )
+        problem = "there is no such folder, and no such model on the hub. If it is private, run `hf auth login`."
     except Exception as error:  # each release of the hub's client has its own family of network errors
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (

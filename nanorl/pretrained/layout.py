@@ -40,9 +40,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
     """Read a config.json. Whatever model.py would compute differently is refused by name."""
     kind = config.get("model_type")
     if kind not in ("llama", "qwen2", "qwen3", "gpt_neox"):
-        raise UserError(
-            f"the architecture {kind!r} is not supported. Use a llama, qwen2, qwen3 or gpt_neox model."
-        )
+        raise UserError(f"the architecture {kind!r} is not supported. Use a llama, qwen2, qwen3 or gpt_neox model.")
     neox = kind == "gpt_neox"
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
@@ -70,8 +68,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
         mlp_width=config["intermediate_size"],
         context=config.get("max_position_embeddings", 2048),
         norm_eps=config.get("layer_norm_eps", 1e-5) if neox else config.get("rms_norm_eps", 1e-6),
-        rope_theta=rope.get("rope_theta")
-        or config.get("rotary_emb_base" if neox else "rope_theta", 10_000.0),
+        rope_theta=rope.get("rope_theta") or config.get("rotary_emb_base" if neox else "rope_theta", 10_000.0),
         rope_share=rope.get("partial_rotary_factor", config.get("rotary_pct", 0.25)) if neox else 1.0,
         rope_scaling=tuple(rope[key] for key in scaling) if rope_type == "llama3" else None,
         tied=config.get("tie_word_embeddings", False),
@@ -88,10 +85,7 @@ def _slides(config: dict[str, Any]) -> bool:
     if config.get("layer_types"):
         return "sliding_attention" in config["layer_types"]
     # Qwen2.5 names a window and leaves it switched off. When on, it covers the layers from this one up.
-    return (
-        bool(config.get("use_sliding_window"))
-        and config.get("max_window_layers", 28) < config["num_hidden_layers"]
-    )
+    return bool(config.get("use_sliding_window")) and config.get("max_window_layers", 28) < config["num_hidden_layers"]
 
 
 def their_names(name: str, arch: Architecture) -> list[str]:

@@ -48,12 +48,8 @@ class Tokenizer:
         elif isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
         self._template_text: str | None = template
-        special = [
-            token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special
-        ]
-        self._special = re.compile(
-            f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})"
-        )
+        special = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
 
     def _load(self) -> Any:
         try:
@@ -98,9 +94,7 @@ class Tokenizer:
             [m | {"content": self._marked(m["content"])} if "content" in m else m for m in messages]
         )
         if _MARK not in rendered:
-            return self._tokenizer.encode(
-                rendered, add_special_tokens=False
-            ).ids  # the template writes the BOS
+            return self._tokenizer.encode(rendered, add_special_tokens=False).ids  # the template writes the BOS
         ids: list[int] = []
         for index, part in enumerate(self._special.split(rendered)):
             ids += [self._tokenizer.token_to_id(part)] if index % 2 else self.encode(part.replace(_MARK, ""))
@@ -114,11 +108,7 @@ class Tokenizer:
     def _render(self, messages: list[dict[str, Any]]) -> str:
         try:
             return self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-                **self._named_tokens,
+                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._named_tokens
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template failed: {error}. --raw goes without it.") from None
@@ -133,9 +123,7 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.globals |= {"raise_exception": raise_exception, "strftime_now": self._began.strftime}
-        environment.filters["tojson"] = functools.partial(
-            json.dumps, ensure_ascii=False
-        )  # Jinja's escapes HTML
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML
         # {% generation %} only labels the assistant's text for transformers, so it becomes a plain block.
         source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self._template_text or "")
         return environment.from_string(source)

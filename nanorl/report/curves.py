@@ -38,18 +38,9 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     for number, (title, names) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(height, width, number, xlabel="step", ylabel=title)
         for name in names:
-            steps, values = zip(
-                *((row["step"], row[name]) for row in rows if row.get(name) is not None), strict=True
-            )
+            steps, values = zip(*((row["step"], row[name]) for row in rows if row.get(name) is not None), strict=True)
             sparse = name.startswith("eval/") or len(steps) == 1
-            axes.plot(
-                steps,
-                values,
-                "o-" if sparse else "-",
-                label=_PANELS[title][name],
-                linewidth=1.2,
-                markersize=4,
-            )
+            axes.plot(steps, values, "o-" if sparse else "-", label=_PANELS[title][name], linewidth=1.2, markersize=4)
         if len(_PANELS[title]) > 1:
             axes.legend(frameon=False)
         if title in ("held-out accuracy", "share"):

@@ -87,13 +87,10 @@ class Display:
         solved = sum(bool(attempt.correct) for attempt in attempts) > len(attempts) / 2
         if self._compares and lately("tied_groups") >= 0.7 and not solved:
             self._once(
-                "tied",
-                f"{lately('tied_groups'):.0%} of groups are tied and carry no signal. {self.ties(attempts)}",
+                "tied", f"{lately('tied_groups'):.0%} of groups are tied and carry no signal. {self.ties(attempts)}"
             )
         if row["unscored"] == 1:
-            self._once(
-                "unscored", "every reward returned None for every row, so nothing is learned. Check --reward."
-            )
+            self._once("unscored", "every reward returned None for every row, so nothing is learned. Check --reward.")
 
     def ties(self, attempts: Sequence[Attempt]) -> str:
         size = self.config.group_size
@@ -111,19 +108,13 @@ class Display:
             self._warned.add(topic)
             warn(message)
 
-    def evaluation(
-        self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool
-    ) -> None:
+    def evaluation(self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool) -> None:
         say(f"step {step}, held out: {describe(figures, 'eval/')}")
         if show_answers and not self.config.quiet:
             for attempt in attempts[:: self.config.eval_samples][:6:2]:
                 prompt = attempt.question.problem.prompt
                 asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-                verdict = {
-                    None: "",
-                    0.0: f"  (wrong: {attempt.question.problem.answer!r:.40})",
-                    1.0: "  (right)",
-                }
+                verdict = {None: "", 0.0: f"  (wrong: {attempt.question.problem.answer!r:.40})", 1.0: "  (right)"}
                 say(f"  {_short(asked)!r} -> {_short(attempt.text)!r}{verdict[attempt.correct]}")
 
     def finish(self, out: Path) -> None:

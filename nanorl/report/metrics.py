@@ -51,9 +51,7 @@ def of_samples(
         "truncated": _mean(not attempt.episode.finished for attempt in attempts),
     }
     series = {"reward": [attempt.score for attempt in attempts]}
-    series |= {
-        f"rewards/{name}": [attempt.rewards[name] for attempt in attempts] for name in attempts[0].rewards
-    }
+    series |= {f"rewards/{name}": [attempt.rewards[name] for attempt in attempts] for name in attempts[0].rewards}
     for name, values in series.items():
         known = [value for value in values if value is not None]
         row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
@@ -147,14 +145,8 @@ def of_speed(
     if ranks > 1:
         minis = [update.batch.length.tolist() for update in epochs[0]]
         by_rows = [[parallel.share(len(lengths), rank) for rank in range(ranks)] for lengths in minis]
-        for name, plans in {
-            "before": by_rows,
-            "after": [balance(lengths, ranks) for lengths in minis],
-        }.items():
-            loads = [
-                [sum(lengths[r.start : r.stop]) for r in plan]
-                for lengths, plan in zip(minis, plans, strict=True)
-            ]
+        for name, plans in {"before": by_rows, "after": [balance(lengths, ranks) for lengths in minis]}.items():
+            loads = [[sum(lengths[r.start : r.stop]) for r in plan] for lengths, plan in zip(minis, plans, strict=True)]
             figures[f"balance/{name}_min"] = fmean(map(min, loads))
             figures[f"balance/{name}_max"] = fmean(map(max, loads))
     return figures
@@ -169,6 +161,4 @@ def _update_flops(update: Update, arch: Architecture) -> float:
     body = arch.layers * (
         6 * (attention + mlp) * len(positions) + 12 * arch.heads * arch.head_dim * int(positions.sum())
     )
-    return body * (1 if update.value_loss is None else 2) + 6 * arch.width * arch.vocab * int(
-        batch.acted.sum()
-    )
+    return body * (1 if update.value_loss is None else 2) + 6 * arch.width * arch.vocab * int(batch.acted.sum())

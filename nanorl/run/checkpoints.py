@@ -17,9 +17,7 @@ from nanorl.console import UserError, warn
 from nanorl.files import read_json, remove, write_json, write_tensors
 
 
-def save(
-    checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], keep: int
-) -> None:
+def save(checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], keep: int) -> None:
     folder, draft = checkpoints / f"step-{step}", checkpoints / f"step-{step}.partial"
 
     def prepare() -> None:
@@ -36,9 +34,7 @@ def save(
         write_json(draft / "manifest.json", {"files": sizes, "state": state})
         remove(folder)  # a damaged one, which --resume passed over
         draft.replace(folder)
-        for old in [each for number, each in saved(checkpoints) if number <= step and not _damage(each)][
-            keep:
-        ]:
+        for old in [each for number, each in saved(checkpoints) if number <= step and not _damage(each)][keep:]:
             remove(old)
 
     parallel.on_first_rank(prepare)
@@ -78,9 +74,7 @@ def newest_whole(checkpoints: Path) -> Path | None:
             return folder
         warn(f"passing over {folder}: {damage}.")
     if found:
-        raise UserError(
-            f"no checkpoint in {checkpoints} is whole. Restore one, or delete them to start from step 0."
-        )
+        raise UserError(f"no checkpoint in {checkpoints} is whole. Restore one, or delete them to start from step 0.")
     return None
 
 

@@ -50,9 +50,7 @@ def fresh(label: str) -> Path:
             if not folder.parent.is_dir():
                 raise UserError("runs is not a folder here. Choose another place with --out.") from None
         except OSError as error:
-            raise UserError(
-                f"cannot make {folder}: {error.strerror}. Choose another place with --out."
-            ) from None
+            raise UserError(f"cannot make {folder}: {error.strerror}. Choose another place with --out.") from None
     return folder
 
 
@@ -63,9 +61,7 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout:
-        raise UserError(
-            f"another process is writing to {folder}. Stop it first, or choose another --out."
-        ) from None
+        raise UserError(f"another process is writing to {folder}. Stop it first, or choose another --out.") from None
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with held:

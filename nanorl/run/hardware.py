@@ -35,10 +35,7 @@ _PEAK_FLOPS = {
 
 
 def choose_device(name: str, arch: Architecture) -> torch.device:
-    local_rank, local_ranks = (
-        int(os.environ.get("LOCAL_RANK", "0")),
-        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-    )
+    local_rank, local_ranks = (int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if name == "auto":
         apple = torch.backends.mps.is_available() and arch.width >= _SMALL_WIDTH and local_ranks == 1
         name = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
@@ -61,9 +58,7 @@ def choose_device(name: str, arch: Architecture) -> torch.device:
 def fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)  # a T4 only emulates it
-    return device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def choose_dtype(name: str, model: Pretrained, device: torch.device) -> torch.dtype:

@@ -16,8 +16,8 @@ from nanorl.console import TrainingStopped, UserError, say, warn
 from nanorl.files import write_json
 from nanorl.pretrained import Pretrained
 from nanorl.run import checkpoints, folder, hardware, tiny
-from nanorl.run.steps import Run
 from nanorl.run.setup import Inputs, rewards_for
+from nanorl.run.steps import Run
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.environment import Question
 from nanorl.version import __version__
@@ -50,21 +50,15 @@ def train(config: Config) -> Path | None:
         try:
             out = parallel.on_first_rank(lambda: _claim(inputs, stack))
             if not all(parallel.gather((out / "config.json").is_file)):
-                raise UserError(
-                    f"not every machine sees {out}. Give --out a folder on a disk that they share."
-                )
+                raise UserError(f"not every machine sees {out}. Give --out a folder on a disk that they share.")
             if not config.model:
                 parallel.on_first_rank(lambda: _warm_up(inputs, out / "start"))
                 source = Pretrained(out / "start")
             Run(inputs, source, out).to_the_end()
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
-                error
-            ):
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 advice = inputs.estimate.advice
-                raise TrainingStopped(
-                    f"out of memory. {advice} --resume accepts new memory flags."
-                ) from error
+                raise TrainingStopped(f"out of memory. {advice} --resume accepts new memory flags.") from error
             raise
         except OSError as error:
             raise TrainingStopped(
@@ -81,14 +75,10 @@ def _claim(inputs: Inputs, stack: ExitStack) -> Path:
     if config.resume:
         for name, fingerprint in folder.saved_config(out)["fingerprints"].items():
             if fingerprint != fingerprints[name]:
-                raise UserError(
-                    f"the {name} has changed since this run began. Put it back, or start a new run."
-                )
+                raise UserError(f"the {name} has changed since this run began. Put it back, or start a new run.")
         reached = max((step for step, _ in checkpoints.saved(out / "checkpoints")), default=0)
         if reached > config.steps:
-            raise UserError(
-                f"the run has already reached step {reached}, so --steps {config.steps} is too few."
-            )
+            raise UserError(f"the run has already reached step {reached}, so --steps {config.steps} is too few.")
     else:
         folder.check_unused(out)
     versions = {"nanorl": __version__, "python": platform.python_version()}

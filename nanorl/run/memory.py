@@ -60,14 +60,7 @@ class Estimate:
 
 
 def estimate(
-    config: Config,
-    arch: Architecture,
-    *,
-    device: str,
-    itemsize: int,
-    ranks: int,
-    prompt: int,
-    sampler_rows: int,
+    config: Config, arch: Architecture, *, device: str, itemsize: int, ranks: int, prompt: int, sampler_rows: int
 ) -> Estimate:
     """For the worst case: every prompt as long as `prompt`, and every completion at the length limit."""
     count, gpu = parameter_count(arch), device == "cuda"
@@ -91,19 +84,13 @@ def estimate(
     tokens = rows * config.max_new_tokens + -(-rows // group) * prompt
     attention = 4 * arch.heads * arch.head_dim * itemsize  # it alone sees a shared prompt once for each row
     layer = tokens * _layer_activations(arch, itemsize) + (rows * length - tokens) * attention
-    activations = layer + arch.layers * (
-        4 * arch.width * tokens if config.activation_checkpointing else layer
-    )
+    activations = layer + arch.layers * (4 * arch.width * tokens if config.activation_checkpointing else layer)
     output = arch.vocab * arch.width
     logits = 4 * 4 * min(CHUNK_LOGITS, tokens * arch.vocab) + (4 + itemsize) * output
     gathered = sharded * (itemsize + 4) * (output * (1 if arch.tied else 2) + 2 * count / arch.layers)
 
     flying = min(sampler_rows, max(prompts * group, -(-config.eval_problems // ranks) * config.eval_samples))
-    prefill = (
-        min(flying, max(prompts, -(-config.eval_problems // ranks)))
-        * prompt
-        * _layer_activations(arch, itemsize)
-    )
+    prefill = min(flying, max(prompts, -(-config.eval_problems // ranks))) * prompt * _layer_activations(arch, itemsize)
     sampling = flying * _sampler_row(arch, prompt, config.max_new_tokens, itemsize) + prefill
     phases = {
         "while sampling: KV cache and logits": sampling,
@@ -123,6 +110,4 @@ def estimate(
         "more GPUs (torchrun --nproc-per-node)": (gpu and optimizer_here) * state / 2,
         "a smaller --model": 1.0,
     }
-    return Estimate(
-        held, phases, sorted((name for name in savings if savings[name] > 0), key=lambda n: -savings[n])
-    )
+    return Estimate(held, phases, sorted((name for name in savings if savings[name] > 0), key=lambda n: -savings[n]))

@@ -23,9 +23,7 @@ from nanorl.tasks.problems import Problem, Task
 from nanorl.tasks.rewards import Reward, load_rewards
 
 
-def rewards_for(
-    specs: tuple[str, ...], problems: list[Problem], needed: bool = True
-) -> tuple[list[Reward], list[str]]:
+def rewards_for(specs: tuple[str, ...], problems: list[Problem], needed: bool = True) -> tuple[list[Reward], list[str]]:
     """The reward functions, checked against the data, and the names of the data's columns."""
     has_gold = any(problem.answer is not None for problem in problems)
     rewards = load_rewards(specs or (["answer"] if has_gold or needed else []))
@@ -66,11 +64,7 @@ class Inputs:
 
     @staticmethod
     def of(
-        config: Config,
-        task: Task,
-        rewards: tuple[list[Reward], list[str]],
-        source: Pretrained,
-        device: torch.device,
+        config: Config, task: Task, rewards: tuple[list[Reward], list[str]], source: Pretrained, device: torch.device
     ) -> "Inputs":
         limit = prompt_limit(source.arch, config.max_prompt_tokens, config.max_new_tokens)
         imitated = config.max_new_tokens if config.algo == "sft" else 0
@@ -83,11 +77,7 @@ class Inputs:
         rows = config.sampler_rows or memory.rows_that_fit(
             source.arch, longest, config.max_new_tokens, dtype.itemsize, hardware.capacity(device)
         )
-        sampling = {
-            "max_new_tokens": config.max_new_tokens,
-            "temperature": config.temperature,
-            "max_rows": rows,
-        }
+        sampling = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature, "max_rows": rows}
         estimate = memory.estimate(
             replace(config, eval_problems=len(held_out), resume=False, recipe=None),
             source.arch,
@@ -101,10 +91,7 @@ class Inputs:
         return Inputs(config, source, device, dtype, train, held_out, environment, estimate)
 
     def data_fingerprint(self) -> int:
-        rows = [
-            (q.problem.prompt, q.problem.answer, q.problem.demonstration, q.problem.columns)
-            for q in self.train
-        ]
+        rows = [(q.problem.prompt, q.problem.answer, q.problem.demonstration, q.problem.columns) for q in self.train]
         return zlib.crc32(json.dumps(rows, sort_keys=True).encode())
 
     def headline(self) -> str:
@@ -121,19 +108,11 @@ class Inputs:
         if self.config.model:
             for name in self.source.shapes:  # each is there, and has its shape
                 self.source.weight(name)
-        changed = [
-            f.name
-            for f in fields(Config)
-            if getattr(self.config, f.name) != f.default and f.name != "dry_run"
-        ]
+        changed = [f.name for f in fields(Config) if getattr(self.config, f.name) != f.default and f.name != "dry_run"]
         say("settings: " + " ".join(f"{flag(name)}={getattr(self.config, name)}" for name in changed))
-        say(
-            f"the first prompt, {len(first.prompt)} tokens:\n{printable(tokenizer.decode(first.prompt, special=True))}"
-        )
+        say(f"the first prompt, {len(first.prompt)} tokens:\n{printable(tokenizer.decode(first.prompt, special=True))}")
         text = first.problem.demonstration or "I do not know."
-        episode = Episode(
-            first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True
-        )
+        episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
         for name, value in self.environment.score([Attempt(first, episode, text)])[0].rewards.items():
             say(f"reward {name} gives {value} for the completion {text!r:.200}")
         say(self.estimate.describe(hardware.capacity(self.device)))
@@ -159,26 +138,15 @@ class Inputs:
             )
 
         def critic_weight(name: str) -> Tensor:  # the policy's body, under a head that expects nothing yet
-            return (
-                torch.zeros(1, start.arch.width, device="cpu")
-                if name == "head.weight"
-                else start.weight(name)
-            )
+            return torch.zeros(1, start.arch.width, device="cpu") if name == "head.weight" else start.weight(name)
 
         hp = config.hyperparameters()
         if config.algo == "sft":  # the temperature is for sampling, which SFT does only to evaluate
             hp = replace(hp, temperature=1.0, group_size=1)
-        trainer = Trainer(
-            algorithm, hp, learner(start.arch, start.weight, config.lr), clock=self.environment.clock
-        )
+        trainer = Trainer(algorithm, hp, learner(start.arch, start.weight, config.lr), clock=self.environment.clock)
         if config.kl_coef:
             trainer.reference = build(
-                start.arch,
-                start.weight,
-                self.device,
-                self.dtype,
-                sharded=sharded,
-                offload=config.offload_reference,
+                start.arch, start.weight, self.device, self.dtype, sharded=sharded, offload=config.offload_reference
             )
         if algorithm.critic:
             lr = config.lr if config.critic_lr is None else config.critic_lr

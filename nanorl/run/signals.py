@@ -26,11 +26,7 @@ def deferred() -> Iterator[Callable[..., None]]:
             raise TrainingStopped(f"stopped by {signal.Signals(received[0]).name}.", status=128 + received[0])
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    previous = {
-        number: signal.signal(number, remember)
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if in_main_thread
-    }
+    previous = {number: signal.signal(number, remember) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
     try:
         yield check
     finally:

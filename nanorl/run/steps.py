@@ -43,9 +43,7 @@ class State:
     sampled_tokens: int = 0
     idle_steps: int = 0
     # The last step's lines of metrics.jsonl and samples.jsonl, while they wait for its evaluation.
-    unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(
-        default_factory=lambda: ({"step": 0}, [])
-    )
+    unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(default_factory=lambda: ({"step": 0}, []))
 
 
 class Run:
@@ -77,9 +75,7 @@ class Run:
                     self._save()
                 parallel.on_first_rank(self._draw)
                 command = f"--out {shlex.quote(str(self.out))} --resume"
-                error.args = (
-                    f"{error}\nThe run is saved as of step {self.saved_step}. Go on with {command}",
-                )
+                error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. Go on with {command}",)
                 raise
             self._save()
         self._export()
@@ -93,9 +89,7 @@ class Run:
         clock.seconds.clear()
         self.environment.progress.global_step, self.environment.progress.max_steps = state.step, config.steps
         for learner in self.learners.values():
-            learner.lr = learner.peak_lr * lr_factor(
-                state.step, config.steps, config.warmup_steps, config.lr_decay
-            )
+            learner.lr = learner.peak_lr * lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay)
         hp = trainer.hp  # as it is before the KL coefficient adapts
         sampled: list[Attempt] = []
         greedy: list[Attempt] = []
@@ -107,11 +101,7 @@ class Run:
             return self._rollouts(places, sampled, greedy)
 
         epochs = trainer.step(sample)
-        row = {
-            "step": state.step + 1,
-            "lr": trainer.policy.lr,
-            **metrics.of_updates(epochs, trainer.algorithm, hp),
-        }
+        row = {"step": state.step + 1, "lr": trainer.policy.lr, **metrics.of_updates(epochs, trainer.algorithm, hp)}
         if config.algo != "sft":
             row |= metrics.of_samples(sampled, epochs, trainer.algorithm, hp)
         tokens = sum(len(attempt.episode.completion) for attempt in sampled + greedy)
@@ -120,15 +110,10 @@ class Run:
         row["time/step"] = time.perf_counter() - began
         device, dtype = self.inputs.device, self.inputs.dtype
         peaks = parallel.gather(lambda: hardware.peak_memory(device))
-        row |= metrics.of_speed(
-            row, sampled, epochs, self.start.arch, hardware.peak_flops(device, dtype), peaks
-        )
+        row |= metrics.of_speed(row, sampled, epochs, self.start.arch, hardware.peak_flops(device, dtype), peaks)
 
         idle = 0 if row["updates"] else state.idle_steps + 1
-        unlogged = (
-            row,
-            [] if config.algo == "sft" else sample_rows(sampled[: hp.group_size], row["step"], "train"),
-        )
+        unlogged = (row, [] if config.algo == "sft" else sample_rows(sampled[: hp.group_size], row["step"], "train"))
         self.state = State(state.step + 1, cursor, state.sampled_tokens + tokens, idle % PATIENCE, unlogged)
         self.display.step(row, sampled)
         if idle == PATIENCE:
@@ -142,9 +127,7 @@ class Run:
                 raise TrainingStopped(
                     f"for {PATIENCE} steps, no group had different scores. {self.display.ties(sampled)}"
                 )
-            say(
-                f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach."
-            )
+            say(f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach.")
         return idle == PATIENCE
 
     def _rollouts(self, places: range, sampled: list[Attempt], greedy: list[Attempt]) -> Rollouts:
@@ -156,9 +139,7 @@ class Run:
             return as_batch(sampled[-len(places) :], self.inputs.device)
         with self.trainer.clock("sample"):
             model = self.trainer.policy.unsharded()
-        attempts = self.environment.attempt(
-            model, questions, places, f"{config.seed}/train", samples=config.group_size
-        )
+        attempts = self.environment.attempt(model, questions, places, f"{config.seed}/train", samples=config.group_size)
         sampled += attempts
         batch = as_batch(attempts, self.inputs.device)
         if self.trainer.algorithm.greedy_baseline:
@@ -169,15 +150,11 @@ class Run:
 
     def _finish_step(self, last: bool) -> None:
         config, step = self.config, self.state.step
-        if self.state.unlogged and (
-            step == 0 or last or (config.eval_every and step % config.eval_every == 0)
-        ):
+        if self.state.unlogged and (step == 0 or last or (config.eval_every and step % config.eval_every == 0)):
             row, samples = self.state.unlogged
             figures, attempts = self._evaluate()
             self.display.evaluation(step, figures, attempts, show_answers=step == 0 or last)
-            self.state = replace(
-                self.state, unlogged=(row | figures, samples + sample_rows(attempts, step, "eval"))
-            )
+            self.state = replace(self.state, unlogged=(row | figures, samples + sample_rows(attempts, step, "eval")))
         self._log()
         if config.save_every and step % config.save_every == 0 and not self.state.idle_steps:
             self._save()
@@ -199,9 +176,7 @@ class Run:
                 logp = map_rows(lambda rows: token_logprobs(model, rows)[0], batch, config.micro_batch_tokens)
             figures["loss"] = -float(logp.sum() / batch.acted.sum())
         figures = {
-            f"eval/{name}": value
-            for name, value in figures.items()
-            if not name.startswith(("pass@1/", "worst@1/"))
+            f"eval/{name}": value for name, value in figures.items() if not name.startswith(("pass@1/", "worst@1/"))
         }
         return figures | {"time/eval": time.perf_counter() - began}, attempts
 
@@ -215,18 +190,12 @@ class Run:
             self.state = replace(self.state, unlogged=None)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {
-            f"{role}/{name}": x
-            for role, learner in self.learners.items()
-            for name, x in learner.tensors().items()
-        }
+        return {f"{role}/{name}": x for role, learner in self.learners.items() for name, x in learner.tensors().items()}
 
     def _save(self) -> None:
         if self.state.step == self.saved_step:
             return
-        parallel.on_first_rank(
-            lambda: folder.flush_logs(self.out)
-        )  # a checkpoint must not outlive its log lines
+        parallel.on_first_rank(lambda: folder.flush_logs(self.out))  # a checkpoint must not outlive its log lines
         state = asdict(self.state) | {
             "kl_coef": self.trainer.hp.kl_coef,
             "optimizer_steps": {role: learner.steps for role, learner in self.learners.items()},
@@ -245,17 +214,12 @@ class Run:
             for role, steps in state.pop("optimizer_steps").items():
                 self.learners[role].changed(steps)
             self.state, self.saved_step = State(**state), state["step"]
-        say(
-            f"resuming from step {self.state.step}" + ("" if checkpoint else ": no checkpoint had been saved")
-        )
+        say(f"resuming from step {self.state.step}" + ("" if checkpoint else ": no checkpoint had been saved"))
 
     def _export(self) -> None:
         master, device = self.trainer.policy.master, self.inputs.device
         weights = {}
-        for (
-            name,
-            parameter,
-        ) in master.named_parameters():  # every rank helps to gather, and the first keeps it
+        for name, parameter in master.named_parameters():  # every rank helps to gather, and the first keeps it
             whole = parallel.whole(parameter, torch.float32, device)
             if parallel.rank() == 0:
                 weights[name] = whole.cpu()

@@ -41,20 +41,8 @@ def defaults(algo: str) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
     shared = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True, "adam_beta2": 0.99}
     if algo == "sft":
-        return shared | {
-            "lr": 2e-3,
-            "prompts_per_step": 64,
-            "steps": 300,
-            "lr_decay": "linear",
-            "eval_every": 100,
-        }
-    return shared | {
-        "lr": 5e-4,
-        "prompts_per_step": 32,
-        "steps": 300,
-        "lr_decay": "linear",
-        "warmup_steps": 10,
-    }
+        return shared | {"lr": 2e-3, "prompts_per_step": 64, "steps": 300, "lr_decay": "linear", "eval_every": 100}
+    return shared | {"lr": 5e-4, "prompts_per_step": 32, "steps": 300, "lr_decay": "linear", "warmup_steps": 10}
 
 
 def create(folder: Path) -> Pretrained:
@@ -65,9 +53,7 @@ def create(folder: Path) -> Pretrained:
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens([_STOP])
     tokenizer.save(str(folder / "tokenizer.json"))
-    write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP}
-    )
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP})
     write_json(folder / "config.json", _CONFIG)
     return Pretrained(folder)
 

@@ -27,9 +27,7 @@ def is_correct(response: str, gold: str) -> bool:
     answer = _plain(last.strip(" *\n").partition("\n")[0] if before else response)
     if expected is None:
         return bool(gold) and answer == gold
-    if re.search(
-        r"\d\s*\^[\s{(]*-?\d[^a-zA-Z=]*$", answer
-    ):  # it ends in a power, whose exponent is no answer
+    if re.search(r"\d\s*\^[\s{(]*-?\d[^a-zA-Z=]*$", answer):  # it ends in a power, whose exponent is no answer
         return False
     numbers = list(_NUMBER.finditer(answer.rpartition("=")[2] if before else answer))
     return bool(numbers) and _value(numbers[0 if before else -1]) == expected
@@ -51,18 +49,14 @@ def _enclosed(response: str) -> list[str]:
             if depth == 0:
                 found.append(rest[: brace.start()])
                 break
-    tagged = [
-        rest.partition("</answer>")[0] for rest in response.split("<answer>")[1:] if "</answer>" in rest
-    ]
+    tagged = [rest.partition("</answer>")[0] for rest in response.split("<answer>")[1:] if "</answer>" in rest]
     return found or tagged
 
 
 def _plain(text: str) -> str:
     """Take off the LaTeX and Markdown that people put around a number."""
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r" \1", text)
-    text = re.sub(
-        r"(\d?)\\[dt]?frac\{(\d+)\}\{(\d+)\}", lambda m: f"{m[1]}{' ' * len(m[1])}{m[2]}/{m[3]}", text
-    )
+    text = re.sub(r"(\d?)\\[dt]?frac\{(\d+)\}\{(\d+)\}", lambda m: f"{m[1]}{' ' * len(m[1])}{m[2]}/{m[3]}", text)
     for decoration, plain in [
         ("{,}", ","),
         ("\\,", ""),

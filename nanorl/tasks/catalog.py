@@ -9,11 +9,7 @@ from nanorl.tasks import generated, gsm8k
 from nanorl.tasks.problems import Problem, Task
 from nanorl.tasks.reader import read_problems
 
-_GENERATED = {
-    "addition": generated.addition,
-    "sorting": generated.sorting,
-    "word-problems": generated.word_problems,
-}
+_GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "word-problems": generated.word_problems}
 # What each built-in task sets, unless a recipe or a flag says otherwise.
 DEFAULTS: dict[str, dict[str, int | float]] = {
     "addition": {"max_new_tokens": 6},
@@ -32,9 +28,7 @@ DEFAULTS: dict[str, dict[str, int | float]] = {
 
 def defaults(task: str | None) -> dict[str, int | float]:
     if task and task not in DEFAULTS:
-        raise UserError(
-            f"--task {task} is unknown. Choose {', '.join(DEFAULTS)}, or give a file with --data."
-        )
+        raise UserError(f"--task {task} is unknown. Choose {', '.join(DEFAULTS)}, or give a file with --data.")
     return DEFAULTS[task] if task else {}
 
 
@@ -60,14 +54,10 @@ def load_task(task: str | None, data: str | None, eval_data: str | None, hold_ou
     if eval_path:
         held_out = read_problems(eval_path)
         if overlap := sum(_key(problem) in prompts for problem in held_out):
-            warn(
-                f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out."
-            )
+            warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
         return Task(train, held_out)
     if len(prompts) < 2:
-        raise UserError(
-            f"{path.name} has one prompt, so none can be held out. Add rows, or give --eval-data."
-        )
+        raise UserError(f"{path.name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
     held = set(Random("hold out").sample(list(prompts), min(max(1, len(prompts) // 10), 1000)))
     note(f"no --eval-data, so {len(held):,} of the {len(prompts):,} prompts in {path.name} are held out.")
     return Task([p for p in train if _key(p) not in held], [p for p in train if _key(p) in held])

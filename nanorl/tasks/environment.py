@@ -54,16 +54,12 @@ def encode(
     questions, skipped = [], defaultdict(list)
     for problem in problems:
         shown = demonstration_limit and problem.demonstration is not None
-        demonstration = (
-            tokenizer.encode(problem.demonstration or "") + tokenizer.stop_ids[:1] if shown else []
-        )
+        demonstration = tokenizer.encode(problem.demonstration or "") + tokenizer.stop_ids[:1] if shown else []
         question = Question(problem, tokenizer.encode_prompt(problem.prompt, raw), demonstration)
         if len(question.prompt) > limit:
             skipped[f"a prompt over {limit:,} tokens (--max-prompt-tokens)"].append(question.origin)
         elif len(demonstration) > demonstration_limit:
-            skipped[f"a completion over {demonstration_limit:,} tokens (--max-new-tokens)"].append(
-                question.origin
-            )
+            skipped[f"a completion over {demonstration_limit:,} tokens (--max-new-tokens)"].append(question.origin)
         elif demonstration_limit and not demonstration:
             skipped["no completion or answer column to imitate"].append(question.origin)
         else:
@@ -89,18 +85,12 @@ def _order(count: int, seed: str) -> list[int]:
 
 def as_batch(attempts: Sequence[Attempt], device: torch.device) -> Rollouts:
     batch = Rollouts.of([attempt.episode for attempt in attempts], device)
-    return replace(
-        batch, score=batch.score.new_tensor([torch.nan if a.score is None else a.score for a in attempts])
-    )
+    return replace(batch, score=batch.score.new_tensor([torch.nan if a.score is None else a.score for a in attempts]))
 
 
 def demonstrations(questions: Sequence[Question], places: range) -> list[Attempt]:
     return [
-        Attempt(
-            q,
-            Episode(q.prompt, place, q.demonstration, [0.0] * len(q.demonstration), finished=True),
-            score=1.0,
-        )
+        Attempt(q, Episode(q.prompt, place, q.demonstration, [0.0] * len(q.demonstration), finished=True), score=1.0)
         for q, place in zip(questions, places, strict=True)
     ]
 
@@ -123,14 +113,10 @@ class Environment:
             mine = parallel.share(len(questions))
             with self.clock("sample"):
                 prompts, seeds = [questions[i].prompt for i in mine], [f"{seed}/{places[i]}" for i in mine]
-                episodes = generate(
-                    model, prompts, seeds, stop_ids=self.tokenizer.stop_ids, **self.sampling | sampling
-                )
+                episodes = generate(model, prompts, seeds, stop_ids=self.tokenizer.stop_ids, **self.sampling | sampling)
             attempts = [
                 Attempt(
-                    questions[mine[e.group]],
-                    replace(e, group=places[mine[e.group]]),
-                    self.tokenizer.text(e.completion),
+                    questions[mine[e.group]], replace(e, group=places[mine[e.group]]), self.tokenizer.text(e.completion)
                 )
                 for e in episodes
             ]
@@ -169,11 +155,7 @@ class Environment:
         for attempt, verdict in zip(attempts, correct, strict=True):
             attempt.correct = verdict
         for reward in self.rewards:
-            values = (
-                correct
-                if reward.function is answer
-                else reward(arguments, [a.question.origin for a in attempts])
-            )
+            values = correct if reward.function is answer else reward(arguments, [a.question.origin for a in attempts])
             for attempt, value in zip(attempts, values, strict=True):
                 attempt.rewards[reward.name] = value
                 if value is not None:

@@ -18,9 +18,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
     """Each figure is a mean over problems, and `NAME/se` is its standard error over problems."""
     per_problem: dict[str, list[float]] = {}
-    groups = [
-        list(group) for _, group in itertools.groupby(attempts, key=lambda attempt: attempt.episode.group)
-    ]
+    groups = [list(group) for _, group in itertools.groupby(attempts, key=lambda attempt: attempt.episode.group)]
     for group in groups:
         n = len(group)
         figures = {

@@ -24,9 +24,7 @@ def read_problems(path: Path) -> list[Problem]:
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
         content = path.read_bytes()
-        text = content.decode(
-            "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -42,13 +40,9 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             json.dumps(row, ensure_ascii=False).encode()  # half of a surrogate pair cannot be tokenized
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            raise UserError(
-                f"{origin} is not valid JSON ({reason}). Each line must hold one JSON object."
-            ) from None
+            raise UserError(f"{origin} is not valid JSON ({reason}). Each line must hold one JSON object.") from None
         if not isinstance(row, dict):
-            raise UserError(
-                f'{origin} is not an object. Each line must look like {{"prompt": ..., "answer": ...}}.'
-            )
+            raise UserError(f'{origin} is not an object. Each line must look like {{"prompt": ..., "answer": ...}}.')
         yield origin, row
 
 
@@ -84,7 +78,5 @@ def _messages(value: Any, origin: str) -> list[dict[str, Any]]:
         return isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
 
     if not (isinstance(value, list) and value and all(map(is_message, value))):
-        raise UserError(
-            f'{origin}: expected text, or a list of messages like {{"role": "user", "content": "..."}}.'
-        )
+        raise UserError(f'{origin}: expected text, or a list of messages like {{"role": "user", "content": "..."}}.')
     return [{key: item for key, item in message.items() if item is not None} for message in value]

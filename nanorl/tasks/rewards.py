@@ -12,23 +12,12 @@ from nanorl.tasks.answers import is_correct
 from nanorl.user_code import describe, import_file
 
 # What every reward function may ask for, besides the columns of the data.
-ARGUMENTS = (
-    "prompts",
-    "completions",
-    "completion_ids",
-    "finished",
-    "gold",
-    "trainer_state",
-    "log_metric",
-    "log_extra",
-)
+ARGUMENTS = ("prompts", "completions", "completion_ids", "finished", "gold", "trainer_state", "log_metric", "log_extra")
 
 
 def answer(completions: list[Any], gold: list[str | None], finished: list[bool]) -> list[float | None]:
     """1 for the gold answer. A completion that was cut off has not given one: "12" may have become "123"."""
-    texts = [
-        completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions
-    ]
+    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
     return [
         None if expected is None else float(ended and is_correct(text, expected))
         for text, expected, ended in zip(texts, gold, finished, strict=True)
@@ -76,9 +65,7 @@ class Reward:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         try:
-            result = self.function(
-                **{name: x for name, x in arguments.items() if takes_all or name in parameters}
-            )
+            result = self.function(**{name: x for name, x in arguments.items() if takes_all or name in parameters})
         except Exception as error:
             form = "strings" if isinstance(arguments["completions"][0], str) else "lists of messages"
             raise UserError(
