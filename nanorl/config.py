@@ -15,7 +15,7 @@ from nanorl.tasks import catalog, rewards
 
 # --resume lets these change. They alter how a run is computed or watched, not what it learns.
 FREE_ON_RESUME = (
-    *("steps", "out", "resume", "dry_run", "recipe"),
+    *("steps", "token_budget", "out", "resume", "dry_run", "recipe"),
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
     *("save_every", "keep_checkpoints", "eval_every", "quiet"),
@@ -49,6 +49,9 @@ class Config(Hyperparameters):
     reward: tuple[str, ...] = setting((), "answer (the default) or file.py:function, then @weight; repeatable")
     recipe: str | None = setting(None, "a named set of defaults, or your own .toml file")
     steps: int = setting(100, "batches to train on", least=0)
+    token_budget: int | None = setting(
+        None, "also end after sampling this many tokens; the rate decays by then", least=1
+    )
     seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
     raw: bool = setting(False, "use prompts as they are, with no chat template")
     max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
@@ -177,6 +180,8 @@ def _absolute(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         return str((base / Path(path).expanduser()).resolve())
 
     result = dict(settings)
+    if settings.get("out"):  # not saved in full: the folder may move, and --resume names it again
+        result["out"] = str(Path(settings["out"]).expanduser())
     for name, value in settings.items():
         is_path = value and (
             name in ("data", "eval_data")

@@ -29,7 +29,7 @@ def informative(batch: Rollouts, hp: Hyperparameters) -> Tensor:  # [prompts]
 def overlong_penalty(length: Tensor, hp: Hyperparameters) -> Tensor:  # [rows] -> [rows]
     """0 until the buffer starts, then a straight line up to the full penalty at the length limit."""
     buffer = hp.overlong_buffer * hp.max_new_tokens
-    return hp.overlong_penalty * (length - (hp.max_new_tokens - buffer)).clamp(min=0) / buffer
+    return hp.overlong_penalty * ((length - (hp.max_new_tokens - buffer)) / buffer).clamp(0, 1)
 
 
 def handle_overlong(batch: Rollouts, hp: Hyperparameters) -> Rollouts:

@@ -43,10 +43,10 @@ def token_mean(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     return batch.mask.to(batch.reward.dtype) / batch.mask.sum().clamp(min=1)
 
 
-def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
-    """(x - mean) / std over the unmasked tokens. The variance divides by N, as in Ziegler et al.'s code."""
+def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False, correction: int = 0) -> Tensor:
+    """(x - mean) / std over the N unmasked tokens. The variance divides by N - correction: verl's has 1."""
     mean = x[mask].mean()
-    white = (x - mean) * torch.rsqrt((x[mask] - mean).square().mean() + 1e-8)
+    white = (x - mean) * torch.rsqrt((x[mask] - mean).square().sum() / (mask.sum() - correction) + 1e-8)
     return torch.where(mask, white + mean if keep_mean else white, 0.0)
 
 

@@ -31,6 +31,8 @@ def _download(name: str) -> Path:
     from huggingface_hub import errors
 
     try:
+        if not hub.try_to_load_from_cache(name, "config.json"):  # ask once: a download would retry for half a minute
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         architecture(read_json(Path(hub.hf_hub_download(name, "config.json"))))
         patterns = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "model*.safetensors*"]

@@ -82,8 +82,11 @@ class Display:
 
         if lately("truncated") > 0.5:
             limit = self.config.max_new_tokens
-            self._once("truncated", f"{lately('truncated'):.0%} of answers are cut off at {limit} tokens, and so give no "
-                       "answer. Unless they should learn to be brief, raise --max-new-tokens.")  # fmt: skip
+            self._once(
+                "truncated",
+                f"{lately('truncated'):.0%} of answers are cut off at {limit} tokens, and so give no answer. "
+                "Unless they should learn to be brief, raise --max-new-tokens.",
+            )
         solved = sum(bool(attempt.correct) for attempt in attempts) > len(attempts) / 2
         if self._compares and lately("tied_groups") >= 0.7 and not solved:
             self._once(

@@ -37,9 +37,7 @@ def tied_groups(attempts: Sequence[Attempt], group_size: int) -> list[Sequence[A
     return [group for group in groups if len({attempt.score for attempt in group} - {None}) < 2]
 
 
-def of_samples(
-    attempts: Sequence[Attempt], epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters
-) -> dict[str, Any]:
+def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hyperparameters) -> dict[str, Any]:
     """Over all that was sampled, dropped groups too: a filter must not flatter the reward."""
     groups = len(attempts) // hp.group_size
     row: dict[str, Any] = {
@@ -57,13 +55,17 @@ def of_samples(
         row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
     for name in sorted({name for attempt in attempts for name in attempt.logged}):
         row[f"logged/{name}"] = _mean(attempt.logged.get(name) for attempt in attempts)
-    if not epochs:
-        return row
+    return row
 
+
+def of_policy(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
+    """The advantages, and how far the policy stood from the sampler and moved from its old self."""
+    if not epochs:
+        return {}
     batch = _batch(epochs[0])
     advantages = batch.advantage[batch.mask] if batch.mask.any() else batch.advantage.new_zeros(1)
     gap, weight = (batch.old_logp - batch.sampler_logp).abs(), ppo.sampler_correction(batch, hp)
-    row |= {
+    row = {
         "advantage/min": float(advantages.min()),
         "advantage/max": float(advantages.max()),
         "gap/mean": _token_mean(gap, batch.acted),

@@ -89,8 +89,8 @@ def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         mine, wanted, start = parallel.piece(tensor), parallel.piece_rows(tensor), 0
         for path in paths:
             with safe_open(path, "pt") as file:  # opened for each tensor, so that pages read do not pile up
-                stored = file.get_slice(name)
-                stop = start + stored.get_shape()[0]
+                stored = file.get_tensor(name)  # mapped, so only the rows that are copied are read
+                stop = start + len(stored)
                 low, high = max(start, wanted.start), min(stop, wanted.stop)
                 if low < high:
                     mine[low - wanted.start : high - wanted.start] = stored[low - start : high - start]

@@ -35,7 +35,7 @@ def check_unused(folder: Path) -> None:
         raise UserError(f"--out {folder} is a file. Give a folder.")
     if found := [name for name in _CONTENTS if (folder / name).exists()]:
         raise UserError(
-            f"--out {folder} already holds {', '.join(found)}. Choose another folder, or continue that run with --resume."
+            f"--out {folder} already holds {', '.join(found)}. Choose another folder, or continue it with --resume."
         )
 
 

@@ -1,6 +1,5 @@
 """nanorl.train: check the inputs, claim a run folder, and run it."""
 
-import os
 import platform
 import tempfile
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ import torch
 
 from nanorl import parallel
 from nanorl.config import Config
-from nanorl.console import TrainingStopped, UserError, say, warn
+from nanorl.console import TrainingStopped, UserError, say, speaks, warn
 from nanorl.files import write_json
 from nanorl.pretrained import Pretrained
 from nanorl.run import checkpoints, folder, hardware, tiny
@@ -28,8 +27,8 @@ def train(config: Config) -> Path | None:
 
     Raises UserError for a mistake in the settings or the data, and TrainingStopped when the run cannot go on.
     """
-    if config.out and not config.resume and int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        folder.check_unused(Path(config.out))  # again under the lock, but a download may come in between
+    if config.out and not config.resume and speaks():
+        folder.check_unused(Path(config.out))  # before a download, and again under the lock
     task = load_task(config.task, config.data, config.eval_data)
     rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo != "sft")
     with ExitStack() as stack:
@@ -70,7 +69,7 @@ def train(config: Config) -> Path | None:
 def _claim(inputs: Inputs, stack: ExitStack) -> Path:
     config = inputs.config
     fingerprints = {"data": inputs.data_fingerprint(), "model": config.model and inputs.source.fingerprint()}
-    out = Path(config.out).expanduser() if config.out else folder.fresh(Path(config.algo).stem)
+    out = Path(config.out) if config.out else folder.fresh(Path(config.algo).stem)
     stack.enter_context(folder.locked(out))
     if config.resume:
         for name, fingerprint in folder.saved_config(out)["fingerprints"].items():

@@ -26,11 +26,14 @@ from nanorl.tasks.evaluation import summarise
 PATIENCE = 5  # steps in a row without an update, after which the run stops
 
 
-def lr_factor(step: int, steps: int, warmup: int, decay: str) -> float:
-    """For step = 0 ... steps - 1: a ramp up to 1, then a decay that would reach 0 one step after the last."""
+def lr_factor(step: int, steps: int, warmup: int, decay: str, spent: float = 0.0) -> float:
+    """For step = 0 ... steps - 1: a ramp up to 1, then a decay that would reach 0 one step after the last.
+
+    `spent` is the share of the token budget that is gone. The decay follows whichever ends the run sooner.
+    """
     if step < warmup:
         return (step + 1) / warmup
-    done = (step - warmup) / (steps - warmup)
+    done = max((step - warmup) / (steps - warmup), spent)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[decay]
 
 
@@ -63,13 +66,11 @@ class Run:
         with signals.deferred() as check, self.display.bar:
             self.environment.sampling["on_token"] = check  # sampling changes nothing, so it can stop anywhere
             try:
-                self._finish_step(last=self.state.step == self.config.steps)
-                while self.state.step < self.config.steps:
+                self._finish_step(last := self._at_the_end())
+                while not last:
                     parallel.gather(check)
                     solved = self._take_step()
-                    self._finish_step(last=solved or self.state.step == self.config.steps)
-                    if solved:
-                        break
+                    self._finish_step(last := solved or self._at_the_end())
             except (UserError, TrainingStopped) as error:
                 if not isinstance(error, _Diverged):
                     self._save()
@@ -82,14 +83,21 @@ class Run:
         parallel.on_first_rank(self._draw)
         self.display.finish(self.out)
 
+    def _spent(self) -> float:
+        return self.state.sampled_tokens / (self.config.token_budget or math.inf)
+
+    def _at_the_end(self) -> bool:
+        return self.state.step >= self.config.steps or self._spent() >= 1
+
     def _take_step(self) -> bool:
         """Returns whether there is nothing left to learn."""
         config, trainer, state, clock = self.config, self.trainer, self.state, self.trainer.clock
         began = time.perf_counter()
         clock.seconds.clear()
         self.environment.progress.global_step, self.environment.progress.max_steps = state.step, config.steps
+        factor = lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay, self._spent())
         for learner in self.learners.values():
-            learner.lr = learner.peak_lr * lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay)
+            learner.lr = learner.peak_lr * factor
         hp = trainer.hp  # as it is before the KL coefficient adapts
         sampled: list[Attempt] = []
         greedy: list[Attempt] = []
@@ -103,7 +111,7 @@ class Run:
         epochs = trainer.step(sample)
         row = {"step": state.step + 1, "lr": trainer.policy.lr, **metrics.of_updates(epochs, trainer.algorithm, hp)}
         if config.algo != "sft":
-            row |= metrics.of_samples(sampled, epochs, trainer.algorithm, hp)
+            row |= metrics.of_samples(sampled, epochs, hp) | metrics.of_policy(epochs, trainer.algorithm, hp)
         tokens = sum(len(attempt.episode.completion) for attempt in sampled + greedy)
         row |= {"tokens/sampled": tokens, "tokens/sampled_total": state.sampled_tokens + tokens}
         row |= {f"time/{phase}": seconds for phase, seconds in clock.seconds.items()}
@@ -175,9 +183,7 @@ class Run:
             with torch.no_grad():
                 logp = map_rows(lambda rows: token_logprobs(model, rows)[0], batch, config.micro_batch_tokens)
             figures["loss"] = -float(logp.sum() / batch.acted.sum())
-        figures = {
-            f"eval/{name}": value for name, value in figures.items() if not name.startswith(("pass@1/", "worst@1/"))
-        }
+        figures = {f"eval/{name}": value for name, value in figures.items() if not name.endswith(("@1", "@1/se"))}
         return figures | {"time/eval": time.perf_counter() - began}, attempts
 
     def _log(self) -> None:

@@ -26,7 +26,7 @@ _CONFIG = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 3,
-    "num_attention_heads": 4,
+    "num_attention_heads": 8,
     "max_position_embeddings": 4096,
     "rope_theta": 100.0,  # texts are short, so even the slow pairs should turn
     "tie_word_embeddings": False,
@@ -39,10 +39,9 @@ _WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
 
 def defaults(algo: str) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
-    shared = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True, "adam_beta2": 0.99}
-    if algo == "sft":
-        return shared | {"lr": 2e-3, "prompts_per_step": 64, "steps": 300, "lr_decay": "linear", "eval_every": 100}
-    return shared | {"lr": 5e-4, "prompts_per_step": 32, "steps": 300, "lr_decay": "linear", "warmup_steps": 10}
+    shared = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
+    shared |= {"steps": 250, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.1}
+    return shared | ({"lr": 2e-3, "prompts_per_step": 64} if algo == "sft" else {"lr": 1e-3, "prompts_per_step": 32})
 
 
 def create(folder: Path) -> Pretrained:
@@ -69,19 +68,23 @@ def warm_up(
         shape = blank.shapes[name]
         if len(shape) == 1:
             return torch.ones(shape, device=cpu)
-        return 0.04 * torch.randn(shape, generator=generator, device=cpu)
+        return 0.1 * torch.randn(shape, generator=generator, device=cpu)
 
-    learner = Learner(blank.arch, random_weight, cpu, lr=2e-3, betas=(0.9, 0.99))
+    # With a slow ramp and strong decay it finds the rule for the last digit early. Without them it often gets its
+    # one in five by guessing nearby numbers, and RL then stalls near 60%.
+    learner = Learner(blank.arch, random_weight, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
     steps, tokens, reached = 0, 0, 0.0
-    while questions and reached < accuracy and tokens < _WARM_UP_TOKENS:
+    while questions and tokens < _WARM_UP_TOKENS:
         places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
         batch = as_batch(demonstrations(stream(questions, f"{seed}/warm-up", places), places), cpu)
         logp, _ = token_logprobs(learner.model, batch)
         # The chance of sampling a demonstration exactly is the accuracy, and costs nothing to read off.
-        reached = 0.7 * reached + 0.3 * float(logp.detach().sum(-1).exp().mean())
+        reached = float(logp.detach().sum(-1).exp().mean())
+        if reached >= accuracy:
+            break
         loss = -logp.sum() / batch.acted.sum()
         loss.backward()
-        learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 20)
+        learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 100)
         learner.step(loss)
         steps, tokens = steps + 1, tokens + int(batch.length.sum())
     blank.save(folder, learner.master.get_parameter)

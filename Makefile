@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint gpu-check
+
+demo: .venv/runtime
+	$(BIN)/torchrun train.py --algo grpo
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow -v
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing: it uses .venv if there is one, and otherwise the machine's own torch.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check
+
+# These two files mark what has been installed. torch comes first, so that it chooses triton's version.
+.venv/runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev: .venv/runtime
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

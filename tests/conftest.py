@@ -1,0 +1,37 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import random_model
+
+# The tests run side by side, and their processes inherit this. Equal thread counts also round equally.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_configure():
+    """Triton chooses between its compiler and its interpreter at import, and torch may import it at any time."""
+    if importlib.util.find_spec("triton"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            importlib.import_module("nanorl.kernels.log_softmax")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vectors", type=Path, help="another file of cases for tests/parity/test_vectors.py")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a small random Llama."""
+    return random_model(tmp_path_factory.mktemp("models") / "small")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("NANORL_TEST_DATA"):
+        pytest.skip("set NANORL_TEST_DATA to a folder with the public data sets: see docs/testing.md")
+    return Path(os.environ["NANORL_TEST_DATA"]) / "data"

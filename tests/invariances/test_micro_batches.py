@@ -1,0 +1,95 @@
+"""No memory setting may change a gradient. These compare gradients, because Adam would hide a wrong scale."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nanorl import Hyperparameters
+from nanorl.algorithms import load_algorithm
+from nanorl.batching import balance, map_rows, micro_batches
+from nanorl.learner import Learner
+from nanorl.logprobs import token_logprobs
+from nanorl.loop import Trainer
+from nanorl.losses import ppo
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Rollouts
+from nanorl.sampler import generate
+from tests.support import CPU, RL_ALGORITHMS, ROOT, batch_of, logits, random_model
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return Pretrained(random_model(tmp_path_factory.mktemp("reference") / "model", seed=1))
+
+
+def rollouts(source):
+    prompts = [[5], [9, 8, 7, 6, 5, 4, 3], [3, 3, 3], [1, 2]]
+    stops = source.tokenizer.stop_ids
+    batch = Rollouts.of(generate(source.load(), prompts, range(4), max_new_tokens=12, stop_ids=stops, samples=3), CPU)
+    score = torch.arange(12.0).sin().where(torch.arange(12) != 4, torch.nan)
+    return replace(batch, score=score, greedy_score=batch.group.cos(), sampler_logp=1.05 * batch.sampler_logp)
+
+
+def gradients(name, source, reference, tokens, **learning):
+    """Those of every optimizer step of one batch, for the policy and the critic."""
+    algorithm, seen = load_algorithm(name), []
+    settings = {key: value for key, value in algorithm.defaults.items() if hasattr(Hyperparameters, key)}
+    settings |= {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 12, "kl_coef": 0.1, "entropy_coef": 0.1}
+
+    def learner(arch, weights):
+        made = Learner(arch, weights, CPU, lr=0.0, max_grad_norm=0, **learning)
+        parameters = list(made.master.parameters())
+        made.optimizer = torch.optim.SGD(parameters, made.lr)
+        made.optimizer.register_step_pre_hook(lambda *_: seen.append(torch.cat([p.grad.flatten() for p in parameters])))
+        made.lr = 0.05  # plain SGD, so that later updates are off policy and no rounding is blown up
+        return made
+
+    hp = Hyperparameters(**settings, micro_batch_tokens=tokens)
+    trainer = Trainer(algorithm, hp, learner(source.arch, source.weight), reference.load())
+    if algorithm.critic:
+        arch = replace(source.arch, scalar_head=True)
+        trainer.critic = learner(arch, lambda name: reference.weight(name)[: 1 if name == "head.weight" else None])
+    trainer.step(lambda: rollouts(source))
+    assert min(gradient.norm() for gradient in seen) > 0.01
+    return seen
+
+
+@pytest.mark.parametrize("name", [*RL_ALGORITHMS, "sft", str(ROOT / "examples" / "gspo.py")], ids=lambda n: n[-9:])
+def test_gradients_are_the_same_for_any_micro_batch(name, model, reference):
+    whole = gradients(name, Pretrained(model), reference, 10**6)
+    for tokens in (1, 30, 75):
+        for cut, expected in zip(gradients(name, Pretrained(model), reference, tokens), whole, strict=True):
+            assert (cut - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_activation_checkpointing_changes_no_gradient(model, reference):
+    kept, recomputed = (gradients("ppo", Pretrained(model), reference, 75, recompute=on) for on in (False, True))
+    torch.testing.assert_close(kept, recomputed)
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_token_losses_of_4_and_0_0_0_have_a_token_mean_of_one(tokens):
+    batch = batch_of([[1, 0, 0], [1, 1, 1]], advantage=[[4, 0, 0], [0, 0, 0]])
+    batch = replace(batch, weight=ppo.token_mean(batch, Hyperparameters()))
+    assert map_rows(lambda micro: micro.weight * micro.advantage, batch, tokens).sum() == 1
+
+
+def test_a_shared_prompt_gives_the_log_probs_of_separate_rows(model):
+    source = Pretrained(model)
+    net, batch, seen = source.load(), rollouts(source), []
+    hook = net.embedding.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    shared, _ = token_logprobs(net, batch)
+    hook.remove()
+    assert seen == [13 + int(batch.acted.sum()) - 12]  # each prompt once, and no row's last token
+    for row in range(len(batch)):
+        ids = batch.tokens[row, : batch.length[row]]
+        alone = logits(net, ids.tolist()).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        torch.testing.assert_close(shared[row][batch.acted[row]], alone[batch.prompt_length[row] - 1 :])
+
+
+def test_micro_batches_keep_to_the_budget_and_ranks_get_equal_tokens():
+    lengths = [5, 5, 30, 2, 2, 2, 8, 6]
+    assert micro_batches(lengths, range(8), 16) == [slice(0, 2), slice(2, 3), slice(3, 6), slice(6, 8)]
+    assert balance(lengths, 2) == [range(3), range(3, 8)]
+    assert sorted(map(len, balance([7], 3))) == [0, 0, 1]

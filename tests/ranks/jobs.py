@@ -1,0 +1,14 @@
+"""Run under torchrun: trains each of a JSON list of settings in one process group, to pay for one start-up."""
+
+import json
+import sys
+
+import torch
+
+import nanorl
+from nanorl import parallel
+
+if __name__ == "__main__":
+    with parallel.process_group(torch.device("cpu"), timeout_minutes=2):
+        for settings in json.loads(sys.argv[1]):
+            nanorl.train(nanorl.Config(**settings))

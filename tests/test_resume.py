@@ -1,0 +1,145 @@
+"""A run that is stopped in any way, and resumed, is the unbroken run."""
+
+import shutil
+import signal
+import sys
+
+import pytest
+
+from nanorl import UserError
+from nanorl.files import read_json, write_json
+from nanorl.pretrained import Pretrained
+from nanorl.run import folder
+from tests.support import (
+    QUICK,
+    REWARDS,
+    ROOT,
+    assert_identical_runs,
+    flags,
+    metrics,
+    random_model,
+    resume,
+    run,
+    train,
+    write_rows,
+)
+
+
+@pytest.fixture(scope="module")
+def settings(model, tmp_path_factory):
+    """6 prompts, 2 a step, and everything that has a state: a critic, a moving KL coefficient, a decaying rate."""
+    data = write_rows(tmp_path_factory.mktemp("data") / "a.jsonl", [{"prompt": f"p{i}"} for i in range(7)])
+    return QUICK | {
+        "model": model,
+        "data": data,
+        "reward": [QUICK["reward"], f"{REWARDS}:sabotage"],
+        "algo": "ppo",
+        "prompts_per_step": 2,
+        "steps": 7,
+        "kl_coef": 0.1,
+        "kl_target": 0.01,
+        "kl_horizon": 10,
+        "lr_decay": "cosine",
+        "warmup_steps": 2,
+        "save_every": 2,
+        "eval_every": 3,
+    }
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    return train(out=tmp_path_factory.mktemp("unbroken"), **settings)
+
+
+def stop_during(step, out, settings):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="sabotage"):
+        patch.setenv("SABOTAGE", f"0 {step} raise")
+        train(out=out, **settings)
+
+
+@pytest.mark.parametrize("step", [1, 4, 5, 6])
+def test_a_run_stopped_at_any_step(step, settings, unbroken, tmp_path):
+    stop_during(step, tmp_path, settings)
+    assert_identical_runs(resume(tmp_path), unbroken)
+
+
+@pytest.mark.parametrize("change", [{"algo": "dapo"}, {"algo": "remax", "dtype": "bfloat16"}], ids=str)
+def test_dapos_place_in_the_stream_and_bf16_weights_survive(change, model, tmp_path):
+    settings = {"model": model, "reward": [f"{REWARDS}:starts_odd", f"{REWARDS}:sabotage"], "steps": 5} | change
+    stop_during(4, tmp_path / "a", settings)
+    assert_identical_runs(resume(tmp_path / "a"), train(out=tmp_path / "b", **settings))
+
+
+@pytest.mark.parametrize(("name", "status", "saved"), [("SIGKILL", -9, 4), ("SIGTERM", 143, 6), ("SIGINT", 130, 6)])
+def test_a_run_stopped_by_a_signal(name, status, saved, settings, unbroken, tmp_path, capsys):
+    if not hasattr(signal, name):
+        pytest.skip(f"this system has no {name}")
+    command = [sys.executable, "train.py", *flags(**settings, out=tmp_path)]
+    said = run(*command, env={"SABOTAGE": f"0 6 {name}"}, status=status).stderr
+    assert "Traceback" not in said and ("--resume" in said or name == "SIGKILL")
+    assert_identical_runs(resume(tmp_path), unbroken)
+    assert f"resuming from step {saved}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("damage", ["half written", "cut off", "missing", "no manifest"])
+def test_a_damaged_checkpoint_is_passed_over_aloud(damage, settings, unbroken, tmp_path, capsys):
+    stop_during(5, tmp_path, settings)
+    newest = tmp_path / "checkpoints" / "step-4"
+    shard = newest / "rank-0.safetensors"
+    {
+        "half written": lambda: newest.rename(newest.with_suffix(".partial")),
+        "cut off": lambda: shard.write_bytes(shard.read_bytes()[:-8]),
+        "missing": shard.unlink,
+        "no manifest": (newest / "manifest.json").unlink,
+    }[damage]()
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "rew')
+    assert_identical_runs(resume(tmp_path), unbroken)
+    said = capsys.readouterr()
+    assert "resuming from step 2" in said.out and "passing over" in said.err
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-6", "step-7"]
+
+
+def test_a_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    assert_identical_runs(resume(out), unbroken)
+    rows = metrics(resume(out, steps=9, micro_batch_tokens=20, eval_every=0))
+    assert rows[:8] == metrics(unbroken) and [row["step"] for row in rows[8:]] == [8, 9]
+
+
+def test_what_would_make_it_another_run_is_refused_by_name(tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": f"p{i}"} for i in range(7)])
+    model = random_model(tmp_path / "model")
+    out = train(model, tmp_path / "run", data=data)
+    before = (out / "config.json").read_bytes(), metrics(out)
+    with pytest.raises(UserError, match=r"cannot change --lr \(the run has 0.001\), --seed"):
+        resume(out, lr=0.5, seed=1, group_size=3)
+    with pytest.raises(UserError, match="already reached step 3"):
+        resume(out, steps=2)
+    Pretrained(model).save(model, Pretrained(out).weight)
+    with pytest.raises(UserError, match="the model has changed"):
+        resume(out)
+    write_rows(data, [{"prompt": f"q{i}"} for i in range(7)])
+    with pytest.raises(UserError, match="the data has changed"):
+        resume(out)
+    assert ((out / "config.json").read_bytes(), metrics(out)) == before
+
+
+def test_a_run_is_never_overwritten_and_has_one_writer(model, unbroken):
+    with pytest.raises(UserError, match="already holds"):
+        train(model, unbroken)
+    with folder.locked(unbroken), pytest.raises(UserError, match="another process is writing"):
+        resume(unbroken)
+
+
+def test_a_run_folder_of_format_1_opens_and_goes_on(tmp_path):
+    """The fixture was saved by two ranks. It must never be made again: it stands for what users have stored."""
+    out = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "run")
+    before = metrics(out)
+    assert Pretrained(out).load().arch.width == 8
+    after = metrics(resume(out, steps=3))
+    assert after[:3] == before and after[3]["step"] == 3 and after[3]["kl"] > 0
+
+    write_json(out / "config.json", read_json(out / "config.json") | {"format_version": 999})
+    with pytest.raises(UserError, match="newer nanorl"):
+        resume(out)

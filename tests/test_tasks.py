@@ -1,0 +1,135 @@
+"""Built-in tasks, and reading a user's file."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+
+import pytest
+
+from nanorl import UserError, is_correct
+from nanorl.tasks import generated, gsm8k
+from nanorl.tasks.catalog import load_task
+from nanorl.tasks.environment import stream
+from nanorl.tasks.reader import read_problems
+from tests.support import ROOT, write_rows
+
+
+def numbers(problem):
+    return tuple(sorted(map(int, re.findall(r"\d+", problem.prompt))))
+
+
+def wording(problem):
+    return re.sub("|".join([r"\d+", *generated._NAMES, *generated._THINGS]), "_", problem.prompt)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("addition", numbers), ("sorting", lambda p: p.answer), ("word-problems", numbers), ("word-problems", wording)],
+)
+def test_held_out_problems_are_unseen_in_any_disguise(name, key):
+    task = load_task(name, None, None)
+    assert len(task.held_out) >= 500
+    assert not set(map(key, task.train)) & set(map(key, task.held_out))
+    assert all(is_correct(problem.demonstration, problem.answer) for problem in task.train)
+
+
+def test_each_pass_of_the_stream_holds_every_question_once_in_its_own_order():
+    first, second = stream(range(50), 0, range(50)), stream(range(50), 0, range(50, 100))
+    assert sorted(first) == sorted(second) == list(range(50))
+    assert first != second and first != stream(range(50), 1, range(50))
+    assert stream(range(50), 0, range(48, 53)) == first[48:] + second[:3]
+
+
+@pytest.fixture
+def publisher(monkeypatch, tmp_path):
+    """A loopback server in the place of GSM8K's publisher. Gives its files, and the requests so far."""
+    files = {name: json.dumps({"question": name, "answer": "So 2.\n#### 1,002"}).encode() for name in gsm8k.SHA256}
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200 if self.path[1:] in files else 404)
+            self.end_headers()
+            self.wfile.write(files.get(self.path[1:], b""))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(gsm8k, "URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(gsm8k, "SHA256", {name: hashlib.sha256(x).hexdigest() for name, x in files.items()})
+        monkeypatch.setenv("NANORL_CACHE", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield files, requests
+        server.shutdown()
+
+
+def test_gsm8k_is_downloaded_once_and_again_if_damaged(publisher, tmp_path):
+    for _ in range(2):
+        task = load_task("gsm8k", None, None)
+    assert [(p.prompt, p.answer) for p in task.train + task.held_out] == [(name, "1,002") for name in publisher[0]]
+    (tmp_path / "gsm8k" / "test.jsonl").write_text("{")
+    assert load_task("gsm8k", None, None) == task
+    assert publisher[1] == ["/train.jsonl", "/test.jsonl", "/test.jsonl"]
+
+
+def test_a_failed_download_keeps_nothing_and_says_how_to_pass_a_file(publisher, tmp_path):
+    publisher[0]["train.jsonl"] += b" "
+    with pytest.raises(UserError, match="wrong checksum.*--data"):
+        gsm8k.download()
+    del publisher[0]["train.jsonl"]
+    with pytest.raises(UserError, match="404.*--data"):
+        gsm8k.download()
+    assert not list(tmp_path.rglob("*.*"))
+
+
+def test_our_checksums_are_those_of_the_real_gsm8k(public_data):
+    folder = public_data / "gsm8k"
+    assert {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in gsm8k.SHA256} == gsm8k.SHA256
+    task = load_task("gsm8k", str(folder), None)
+    assert (len(task.train), len(task.held_out), task.train[0].answer) == (7473, 1319, "72")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_windows_keeps_every_row_and_its_text(encoding, tmp_path):
+    rows = [{"prompt": "a\u2028b é", "answer": answer} for answer in (0, "1/2", "007")]
+    text = "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows) + "\r\n\r\n"
+    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
+    problems = read_problems(tmp_path / "a.jsonl")
+    assert [(p.prompt, p.answer) for p in problems] == [("a\u2028b é", answer) for answer in ("0", "1/2", "007")]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (b'{"prompt": "cut', "line 2 is not valid JSON"),
+        (b'{"prompt": "\\ud83d"}', "line 2 is not valid JSON"),
+        (b"[" * 100_000, "line 2 is not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
+        (b'["a"]', "line 2 is not an object"),
+        (b'{"prompt": " "}', "line 2 has an empty prompt"),
+        (b'{"prompt": [1]}', "line 2: expected text"),
+        (b'{"title": "a", "body": "b"}', r"line 2 has no prompt. Its columns are \['title', 'body'\]"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_row_is_named(line, said, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "fine"}\n' + line)
+    with pytest.raises(UserError, match=said):
+        read_problems(tmp_path / "a.jsonl")
+
+
+def test_repeats_and_overlap_are_reported_and_a_lone_file_is_split_by_prompt(tmp_path, capsys):
+    path = str(write_rows(tmp_path / "a.jsonl", [{"prompt": str(i % 3)} for i in range(300)]))
+    load_task(None, path, path)
+    said = capsys.readouterr().err
+    assert "300 rows but only 3 different prompts" in said and "300 of 300 evaluation prompts are also in" in said
+    task = load_task(None, path, None)
+    assert len(task.held_out) == 100 and task.held_out[0].prompt not in {p.prompt for p in task.train}
+
+
+@pytest.mark.parametrize("name", ["questions.jsonl", "conversations.jsonl"])
+def test_the_sample_files_load(name):
+    problems = read_problems(ROOT / "data" / name)
+    assert len(problems) >= 10 and all(problem.answer and problem.demonstration for problem in problems)
