@@ -12,8 +12,21 @@ from nanorl import parallel
 from nanorl.rollouts import Rollouts
 
 
-def map_rows(model_pass: Callable[[Rollouts], Tensor], batch: Rollouts, micro_batch_tokens: int) -> Tensor:
-    """`model_pass(batch)`, detached, but computed a micro-batch at a time and shared between the ranks."""
+def map_rows(
+    model_pass: Callable[[Rollouts], Tensor], batch: Rollouts, micro_batch_tokens: int, no_grad: Tensor | None = None
+) -> Tensor:
+    """`model_pass(batch)`, detached, but computed a micro-batch at a time and shared between the ranks.
+
+    The rows that `no_grad` marks are run apart from the others, without gradients.
+    """
+    if no_grad is not None and no_grad[1:].any():
+        learns = ~no_grad
+        learns[0] |= no_grad.all()  # the optimizer needs gradients, even if they are zeros
+        learned = map_rows(model_pass, batch[learns], micro_batch_tokens)
+        whole = learned.new_empty(len(batch), *learned.shape[1:])
+        with torch.no_grad():
+            whole[learns], whole[~learns] = learned, map_rows(model_pass, batch[~learns], micro_batch_tokens)
+        return whole
     lengths = batch.length.tolist()
     plans = [micro_batches(lengths, share, micro_batch_tokens) for share in balance(lengths, parallel.size())]
     mine = plans[parallel.rank()]

@@ -3,8 +3,9 @@
 import io
 import os
 import sys
-import time
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 
 from nanorl.config import Config
 from nanorl.console import TrainingStopped, UserError, printable
@@ -50,10 +51,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        if status > 128:  # a signal: every rank had it
-            return status
-        # The first rank usually has the same message. When it exits, torchrun ends this one before it speaks.
-        time.sleep(10)
-    print(printable(message), file=sys.stderr, flush=True)
+    if _first_to_say(message.partition("\n")[0]):
+        print(printable(message), file=sys.stderr, flush=True)
     return status
+
+
+def _first_to_say(line: str) -> bool:
+    """Most errors reach every rank, and some only one. Whichever rank leaves a mark in torchrun's folder speaks."""
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+        return True
+    try:
+        shared = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[1]  # that is ATTEMPT/RANK/error.json
+        (shared / f"nanorl-{zlib.crc32(ascii(line).encode())}").touch(exist_ok=False)
+    except (KeyError, IndexError, OSError) as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -103,10 +103,13 @@ class Trainer:
             if not self.needs_old_logp:
                 micro = replace(micro, old_logp=logp.detach())
             loss = weighted_loss(self.algorithm, logp, entropy, micro, hp)
-            loss.sum().backward()
+            if loss.requires_grad:
+                loss.sum().backward()
             return torch.stack([logp, entropy, loss], dim=-1)
 
-        logp, entropy, loss = map_rows(policy_pass, batch, hp.micro_batch_tokens).unbind(-1)
+        # Old log-probs were computed with every row in its place, and the same cuts must be made again.
+        idle = None if self.needs_old_logp else idle_rows(self.algorithm, batch, hp)
+        logp, entropy, loss = map_rows(policy_pass, batch, hp.micro_batch_tokens, no_grad=idle).unbind(-1)
         if not self.needs_old_logp:
             batch = replace(batch, old_logp=logp)
         update = Update(batch, logp, entropy, float(loss.sum()), self.policy.step(loss.sum()))
@@ -141,3 +144,9 @@ def weighted_loss(
     if hp.kl_coef and hp.kl_in == "loss":
         loss = loss + grpo.kl_loss(logp, batch, hp)
     return batch.weight * (loss - hp.entropy_coef * entropy)
+
+
+def idle_rows(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Tensor:  # [rows]
+    """Rows that need no backward pass, as in a tied group: no advantage, and no other term to pay for a change."""
+    elsewhere = weighted_loss(algorithm, batch.sampler_logp - 1, torch.ones_like(batch.weight), batch, hp)
+    return ((batch.advantage == 0) & (elsewhere == 0)).all(-1)

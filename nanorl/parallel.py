@@ -43,7 +43,7 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
         raise UserError("several ranks and offloading need --device cpu or cuda, and torch.distributed.")
     # Python objects always travel over gloo, which also notices at once when a peer has died.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    alone: dict[str, Any] = {} if several else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    alone: dict[str, Any] = {} if several else {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
     dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
     try:
         yield

@@ -26,7 +26,7 @@ def sabotage(completions, trainer_state):
         if action == "raise":
             raise ValueError("sabotage")
         if action == "sleep":
-            time.sleep(60)
+            time.sleep(9)
         else:
             os.kill(os.getpid(), getattr(signal, action))
     return zero(completions)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -68,12 +69,18 @@ def batch_of(mask, dtype=torch.float32, **fields):
     return replace(blank, acted=mask, **given)
 
 
+def train_without_curves(**settings):
+    """Drawing them takes longer than a quick run."""
+    with mock.patch("nanorl.report.curves.draw"):
+        return nanorl.train(nanorl.Config(**settings))
+
+
 def train(model, out, **settings):
-    return nanorl.train(nanorl.Config(**QUICK | {"model": model, "out": out} | settings))
+    return train_without_curves(**QUICK | {"model": model, "out": out} | settings)
 
 
 def resume(out, **settings):
-    return nanorl.train(nanorl.Config(out=out, resume=True, **settings))
+    return train_without_curves(out=out, resume=True, **settings)
 
 
 def flags(**settings):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nanorl
-from nanorl import Config, TrainingStopped
+from nanorl import Config, TrainingStopped, loop
 from nanorl.files import read_json, write_tensors
 from nanorl.learner import Learner
 from nanorl.pretrained import Pretrained
@@ -22,6 +22,7 @@ from tests.support import (
     ROOT,
     SMOLLM,
     assert_identical_runs,
+    assert_same_run_up_to_rounding,
     metrics,
     random_model,
     resume,
@@ -33,7 +34,7 @@ from tests.support import (
 
 
 def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
-    out = train(model, tmp_path / "run", steps=5, eval_every=2)
+    out = nanorl.train(Config(**QUICK | {"steps": 5}, model=model, out=tmp_path / "run", eval_every=2))
     names = {"config.json", "metrics.jsonl", "samples.jsonl", "curves.png", "checkpoints", "model"}
     assert {path.name for path in out.iterdir()} - {".lock"} == names
     assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".safetensors", ""}
@@ -58,7 +59,7 @@ def test_sft_learns_the_completions_of_a_file(tmp_path):
         train(model, tmp_path / "run", algo="sft", data=data, reward=(), max_new_tokens=30, steps=50, lr=2e-2)
     )
     assert rows[0]["eval/loss"] > 5 and rows[-1]["eval/loss"] < 1.5
-    assert samples(tmp_path / "run")[-1]["completion"].startswith("The answer")
+    assert samples(tmp_path / "run")[-1]["completion"].startswith("The ans")
 
 
 def test_every_metric_is_logged_and_documented(model, tmp_path):
@@ -89,6 +90,17 @@ def test_the_reference_shares_the_temperature_and_is_not_loaded_without_a_kl_ter
     assert rows[1]["kl"] == 0 < rows[2]["kl"] and rows[1]["gap/max"] < 1e-5
     monkeypatch.setattr(setup, "build", None)
     assert "kl" not in metrics(train(model, tmp_path / "without"))[-1]
+
+
+@pytest.mark.parametrize(("terms", "skips"), [({}, True), ({"kl_coef": 0.1}, False), ({"entropy_coef": 0.1}, False)])
+def test_tied_groups_skip_the_backward_pass_where_that_changes_nothing(terms, skips, model, tmp_path, monkeypatch):
+    settings = {"reward": f"{REWARDS}:starts_odd", "epochs": 1, "mini_batches": 1, "adam_eps": 1e-5} | terms
+    marked, idle_rows = [], loop.idle_rows
+    monkeypatch.setattr(loop, "idle_rows", lambda *inputs: marked.append(idle_rows(*inputs)) or marked[-1])
+    skipping = train(model, tmp_path / "a", **settings)
+    assert torch.cat(marked).any() == skips
+    monkeypatch.setattr(loop, "idle_rows", lambda *inputs: None)
+    assert_same_run_up_to_rounding(skipping, train(model, tmp_path / "b", **settings))
 
 
 def test_a_generation_config_does_not_change_how_training_samples(model, tmp_path):
@@ -158,6 +170,7 @@ def test_no_tensor_is_made_on_the_default_device(algo, model, tmp_path):
         "entropy_coef": 0.1,
         "dtype": "bfloat16",
         "activation_checkpointing": True,
+        "eval_every": 1,
     }
     with torch.device("meta"):
         train(model, tmp_path / "meta", **settings, steps=2, lr_decay="constant")

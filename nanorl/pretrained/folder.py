@@ -58,7 +58,7 @@ class Pretrained:
                 f"{self.folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
                 "load the model in transformers, and save it again with save_pretrained."
             )
-        files = {}
+        files: dict[str, Path] = {}
         for path in sorted(paths):
             try:
                 with safe_open(path, "pt") as file:
@@ -97,7 +97,7 @@ class Pretrained:
             shards[-1].append(name)
         with replacing(folder) as draft:
             draft.mkdir(parents=True)
-            weight_map = {}
+            weight_map: dict[str, str] = {}
             for number, names in enumerate(shards, 1):
                 file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
                 tensors = {

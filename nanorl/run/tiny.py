@@ -39,7 +39,7 @@ _WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
 
 def defaults(algo: str) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
-    shared = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
+    shared: dict[str, Any] = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
     shared |= {"steps": 250, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.1}
     return shared | ({"lr": 2e-3, "prompts_per_step": 64} if algo == "sft" else {"lr": 1e-3, "prompts_per_step": 32})
 

@@ -22,7 +22,7 @@ def addition() -> Task:
 def sorting() -> Task:
     """ "cabca=" -> "aabcc". Answers have 3 to 24 letters, so the length normalisers matter here."""
     random = Random("sorting")
-    words = {}  # by their answer, so that no held-out answer is ever trained on
+    words: dict[str, str] = {}  # by their answer, so that no held-out answer is ever trained on
     while len(words) < 8000:
         word = "".join(random.choices("abcdefgh", k=random.randint(3, 24)))
         words["".join(sorted(word))] = word

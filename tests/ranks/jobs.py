@@ -5,10 +5,10 @@ import sys
 
 import torch
 
-import nanorl
 from nanorl import parallel
+from tests.support import train_without_curves
 
 if __name__ == "__main__":
     with parallel.process_group(torch.device("cpu"), timeout_minutes=2):
         for settings in json.loads(sys.argv[1]):
-            nanorl.train(nanorl.Config(**settings))
+            train_without_curves(**settings)

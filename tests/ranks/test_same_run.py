@@ -45,6 +45,7 @@ CASES = {
         "offload_reference": True,
         "activation_checkpointing": True,
     },
+    "tied groups": {"algo": "rloo", "reward": f"{REWARDS}:starts_odd", "kl_coef": 0, "entropy_coef": 0},
     "tied": {},
     "held out": {},
 }

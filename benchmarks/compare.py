@@ -1,0 +1,129 @@
+"""Compare the algorithms at an equal budget of sampled tokens. Prints a table, and writes curves and a plot.
+
+Within a seed, every algorithm starts from the same warmed-up tiny model. Each keeps its own defaults, and none
+is tuned. DAPO's discarded groups and ReMax's greedy answers count towards the budget.
+"""
+
+import argparse
+import contextlib
+import csv
+import io
+import multiprocessing
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+import nanorl
+from nanorl.run.folder import read_log
+
+ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
+BUDGETS = {"addition": 120_000, "sorting": 150_000}
+SEEDS = 5
+STUDENTS_T = 2.776  # a 95% interval for the mean of five
+
+
+class Point(NamedTuple):
+    task: str
+    algo: str
+    seed: int
+    step: int
+    tokens: int
+    accuracy: float
+    length: float
+
+
+def train(config: nanorl.Config) -> list[Point]:
+    """A run's evaluations. One that a former call finished is read back, and one that it began goes on."""
+    assert config.out and config.task
+    out = Path(config.out)
+    if not (out / "model").is_dir():
+        torch.set_num_threads(1)
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            nanorl.train(replace(config, resume=(out / "config.json").is_file()))
+    rows = [row for row in read_log(out / "metrics.jsonl") if "eval/accuracy" in row]
+    return [
+        Point(config.task, config.algo, config.seed, row["step"], row.get("tokens/sampled_total", 0), *figures)
+        for row in rows
+        for figures in [(round(row["eval/accuracy"], 4), round(row["eval/length"], 2))]
+    ]
+
+
+def measure(tasks: list[str], algorithms: list[str], work: Path) -> list[Point]:
+    starts, runs = [], []
+    for task in tasks:
+        for seed in range(SEEDS):
+            start = work / f"{task}-{seed}"
+            shared = {"task": task, "seed": seed, "quiet": True, "eval_greedy": False, "eval_problems": 500}
+            starts.append(nanorl.Config(**shared, steps=0, out=start))
+            for algo in algorithms:
+                out = f"{start}-{Path(algo).stem}"
+                config = nanorl.Config(**shared, algo=algo, steps=10**6, token_budget=BUDGETS[task], out=out)
+                runs.append(replace(config, model=str(start), eval_every=20, save_every=0))
+    points = []
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 8)) as pool:
+        pool.map(train, starts, chunksize=1)
+        for done, curve in enumerate(pool.imap(train, runs), 1):
+            print(f"{done} of {len(runs)}: {curve[-1]}", flush=True)
+            points += curve
+    return points
+
+
+def accuracies(points: list[Point], task: str, algo: str, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+    """[seeds, tokens], in percent. Runs evaluate by steps, so their curves are read between points."""
+    runs = [[p for p in points if p[:3] == (task, algo, seed)] for seed in range(SEEDS)]
+    return 100 * np.array([np.interp(tokens, [p.tokens for p in run], [p.accuracy for p in run]) for run in runs])
+
+
+def interval(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    return STUDENTS_T * values.std(axis=0, ddof=1) / np.sqrt(SEEDS)
+
+
+def report(points: list[Point], plot: Path) -> None:
+    tasks, algorithms = (list(dict.fromkeys(point[column] for point in points)) for column in (0, 1))
+    figure = Figure(figsize=(5.5 * len(tasks), 4.2), layout="constrained")
+    for number, task in enumerate(map(str, tasks), 1):
+        tokens = np.linspace(0, BUDGETS[task], 41)
+        curves = {str(algo): accuracies(points, task, str(algo), tokens) for algo in algorithms}
+        base, axes = "grpo" if "grpo" in curves else next(iter(curves)), figure.add_subplot(1, len(tasks), number)
+        print(f"\n| {task}, {BUDGETS[task]:,} tokens | start | halfway | end | end minus {base}'s | steps |")
+        print("|---|---|---|---|---|---|")
+        for algo, curve in curves.items():
+            columns = (curve[:, 0], curve[:, 20], curve[:, -1], curve[:, -1] - curves[base][:, -1])
+            steps = np.mean([max(p.step for p in points if p[:3] == (task, algo, seed)) for seed in range(SEEDS)])
+            print(
+                f"| {algo} | " + " | ".join(f"{x.mean():.1f} ± {interval(x):.1f}" for x in columns), f"| {steps:.0f} |"
+            )
+            mean, half = curve.mean(axis=0), interval(curve)
+            axes.plot(tokens / 1000, mean, label=Path(algo).stem)
+            axes.fill_between(tokens / 1000, mean - half, mean + half, alpha=0.1)
+        axes.set(title=f"{task}: mean of {SEEDS} seeds, with 95% intervals", ylim=(0, 100))
+        axes.set(xlabel="sampled tokens (thousands)", ylabel="held-out sampled accuracy (%)")
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(plot, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--algos", nargs="+", default=ALGORITHMS, help="names, or your own .py files")
+    parser.add_argument("--out", type=Path, default=Path("runs/comparison"), help="gets curves.csv and curves.png")
+    parser.add_argument("--keep", type=Path, help="keep the runs here, and go on from those that it holds")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        points = measure(args.tasks, args.algos, (args.keep or Path(scratch)).resolve())
+    with (args.out / "curves.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows([Point._fields, *points])
+    report(points, args.out / "curves.png")
+
+
+if __name__ == "__main__":
+    main()

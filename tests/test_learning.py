@@ -1,0 +1,67 @@
+"""The claims of docs/results.md, on held-out problems. Their times are measured there, and not tested."""
+
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+
+from nanorl.pretrained import Pretrained
+from nanorl.run import folder
+from tests.support import ROOT, SMOLLM, flags, logits, metrics, run, torchrun
+
+pytestmark = pytest.mark.slow
+
+
+def command(out, ranks=1, **settings):
+    threads = {"OMP_NUM_THREADS": str(2 // ranks)}
+    return run(*torchrun(ranks), "train.py", *flags(**settings, out=out), env=threads, timeout=3000)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_grpo_teaches_the_tiny_model_to_add(seed, tmp_path):
+    command(tmp_path, algo="grpo", seed=seed)
+    first, *_, last = metrics(tmp_path)
+    assert first["eval/accuracy"] <= 0.3 and last["eval/accuracy"] >= 0.9
+
+
+@pytest.mark.parametrize("algo", ["reinforce", "rloo", "remax", "ppo", "dr-grpo", "dapo", "examples/gspo.py"])
+def test_every_algorithm_gains_forty_points(algo, tmp_path):
+    command(tmp_path, algo=algo)
+    first, *steps = metrics(tmp_path)
+    assert steps[-1]["eval/accuracy"] >= first["eval/accuracy"] + 0.4
+    if algo not in ("reinforce", "rloo", "remax"):
+        assert sum(row["clip/low"] + row["clip/high"] for row in steps) / len(steps) > 0.005
+    if algo == "ppo":
+        assert sum(row["value/explained_variance"] for row in steps) / len(steps) > 0.3
+
+
+def test_grpo_teaches_smollm2_word_problems(tmp_path):
+    command(tmp_path, model=SMOLLM, task="word-problems")
+    first, *_, last = metrics(tmp_path)
+    assert first["eval/accuracy"] <= 0.15 and last["eval/accuracy"] >= 0.7
+
+
+def test_smollm2_trains_on_gsm8k_in_bf16_and_its_export_loads_in_transformers(public_data, tmp_path):
+    sizes = {"steps": 5, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 128, "eval_problems": 8}
+    said = command(tmp_path, model=SMOLLM, data=public_data / "gsm8k", kl_coef=0.01, dtype="bfloat16", **sizes).stderr
+    assert "groups are tied and carry no signal" in said and "kl" in metrics(tmp_path)[-1]
+    ours, theirs = Pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    ids = ours.tokenizer.encode_prompt("What is 2 + 2?")
+    torch.testing.assert_close(logits(ours.load(), ids), theirs(torch.tensor([ids])).logits[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_dry_run_estimate_is_within_a_quarter_of_the_peak(ranks, tmp_path):
+    settings = {"model": SMOLLM, "task": "word-problems", "steps": 2, "eval_problems": 8, "kl_coef": 0.01}
+    estimate = float(re.search(r"about (\S+) GB", command(tmp_path, ranks, **settings, dry_run=True).stdout)[1])
+    command(tmp_path, ranks, **settings)
+    peak = list(folder.read_log(tmp_path / "metrics.jsonl"))[-1]["speed/peak_memory_gb"]
+    print(f"{ranks} rank(s): estimated {estimate:.2f} GB, measured {peak:.2f} GB")
+    assert estimate == pytest.approx(peak, rel=0.25)
+
+
+def test_the_gpu_check_passes_its_rehearsal():
+    said = run(sys.executable, "-m", "tests.gpu_check", "--device", "cpu", env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
+    assert said.stdout.count(" ok ") >= 20
