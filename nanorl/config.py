@@ -35,7 +35,7 @@ _USED_ONLY_BY = {
 
 @dataclass(frozen=True, kw_only=True, init=False)
 class Config(Hyperparameters):
-    """Train a language model. The algorithm, the task, the tiny model and a recipe each change some of the
+    """Train a language model. The algorithm, the tiny model, the task and a recipe each change some of the
     defaults shown here, in that order; --dry-run prints the result.
 
     In Python, `Config(algo="ppo", steps=10)` is the command's `--algo ppo --steps 10`.
@@ -141,8 +141,8 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return {
         **{field.name: field.default for field in fields(Config)},
         **checked(Config, load_algorithm(algo).defaults),
-        **catalog.defaults(task),
         **({} if given.get("model") else tiny.defaults(algo)),
+        **catalog.defaults(task),
         **given,
         "task": task,
     }

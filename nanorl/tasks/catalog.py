@@ -13,12 +13,13 @@ _GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "wor
 # What each built-in task sets, unless a recipe or a flag says otherwise.
 DEFAULTS: dict[str, dict[str, int | float]] = {
     "addition": {"max_new_tokens": 6},
-    "sorting": {"max_new_tokens": 32},
+    "sorting": {"max_new_tokens": 32, "lr": 3e-4, "prompts_per_step": 16, "steps": 100},
     "word-problems": {
         "max_new_tokens": 32,
-        "lr": 2e-5,
-        "steps": 40,
-        "eval_problems": 200,
+        "temperature": 0.8,
+        "lr": 3e-5,
+        "steps": 32,
+        "eval_problems": 128,
         "epochs": 1,
         "mini_batches": 1,
     },

@@ -63,18 +63,21 @@ _THINGS = ["apples", "books", "cards", "coins", "cups", "marbles", "pens", "shel
 
 
 def word_problems() -> Task:
-    """One-step story sums. Held-out problems have both wordings and pairs of numbers that training lacks."""
+    """One-step story sums. Held-out problems have both wordings and pairs of numbers that training lacks.
+
+    RL can only reinforce arithmetic that a model has. Given the equation, SmolLM2-135M adds such numbers four
+    times in five, but subtracts that well only from 12 or less.
+    """
     random = Random("word-problems")
     pairs = [(a, b) for a in range(3, 31) for b in range(2, min(a, 21))]
-    random.shuffle(pairs)
+    unseen = set(random.sample(pairs, len(pairs) // 5))
 
-    def problem(pairs: list[tuple[int, int]], wordings: slice) -> Problem:
-        a, b = random.choice(pairs)
-        stories, answer = random.choice([(_PLUS, a + b), (_MINUS, a - b)])
+    def problem(held_out: bool) -> Problem:
+        stories, sign, largest = random.choice([(_PLUS, 1, 30), (_MINUS, -1, 12)])
+        a, b = random.choice([pair for pair in pairs if pair[0] <= largest and (pair in unseen) == held_out])
         name, friend = random.sample(_NAMES, 2)
-        story = random.choice(stories[wordings])
+        story = random.choice(stories[-3:] if held_out else stories[:-3])
         prompt = story.format(a=a, b=b, name=name, friend=friend, things=random.choice(_THINGS))
-        return Problem(prompt, str(answer), demonstration=f"The answer is {answer}.")
+        return Problem(prompt, str(a + sign * b), demonstration=f"The answer is {a + sign * b}.")
 
-    train = [problem(pairs[75:], slice(-3)) for _ in range(4000)]
-    return Task(train, [problem(pairs[:75], slice(-3, None)) for _ in range(500)])
+    return Task([problem(held_out=False) for _ in range(4000)], [problem(held_out=True) for _ in range(500)])
