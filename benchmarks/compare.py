@@ -24,7 +24,7 @@ import nanorl
 from nanorl.run.folder import read_log
 
 ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
-BUDGETS = {"addition": 120_000, "sorting": 150_000}
+BUDGETS = {"addition": 120_000, "sorting": 100_000}
 SEEDS = 5
 STUDENTS_T = 2.776  # a 95% interval for the mean of five
 
@@ -65,7 +65,7 @@ def measure(tasks: list[str], algorithms: list[str], work: Path) -> list[Point]:
             for algo in algorithms:
                 out = f"{start}-{Path(algo).stem}"
                 config = nanorl.Config(**shared, algo=algo, steps=10**6, token_budget=BUDGETS[task], out=out)
-                runs.append(replace(config, model=str(start), eval_every=20, save_every=0))
+                runs.append(replace(config, model=str(start), eval_every=15, save_every=0))
     points = []
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 8)) as pool:
         pool.map(train, starts, chunksize=1)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from nanorl.console import UserError, note, warn
 from nanorl.tasks import generated, gsm8k
@@ -11,15 +12,17 @@ from nanorl.tasks.reader import read_problems
 
 _GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "word-problems": generated.word_problems}
 # What each built-in task sets, unless a recipe or a flag says otherwise.
-DEFAULTS: dict[str, dict[str, int | float]] = {
+DEFAULTS: dict[str, dict[str, Any]] = {
     "addition": {"max_new_tokens": 6},
     "sorting": {"max_new_tokens": 32, "lr": 3e-4, "prompts_per_step": 16, "steps": 100},
     "word-problems": {
-        "max_new_tokens": 32,
-        "temperature": 0.8,
-        "lr": 3e-5,
-        "steps": 32,
-        "eval_problems": 128,
+        "max_new_tokens": 20,
+        "temperature": 0.7,
+        "lr": 4e-5,
+        "lr_decay": "linear",
+        "steps": 70,
+        "eval_every": 35,
+        "eval_problems": 200,
         "epochs": 1,
         "mini_batches": 1,
     },
@@ -27,7 +30,7 @@ DEFAULTS: dict[str, dict[str, int | float]] = {
 }
 
 
-def defaults(task: str | None) -> dict[str, int | float]:
+def defaults(task: str | None) -> dict[str, Any]:
     if task and task not in DEFAULTS:
         raise UserError(f"--task {task} is unknown. Choose {', '.join(DEFAULTS)}, or give a file with --data.")
     return DEFAULTS[task] if task else {}

@@ -53,6 +53,8 @@ _MINUS = [
     "{name} owns {a} {things} and hands {b} to {friend}. How many does {name} keep?",
     "Out of {a} {things}, {friend} threw away {b}. How many {things} are left over?",
     "{name} bought {a} {things} and used {b}. How many {things} does {name} still have?",
+    "{name} gave away {b} of {a} {things}. How many {things} does {name} have left?",
+    "If {b} {things} are taken from a pile of {a}, how many {things} remain?",
     "A bag held {a} {things} until {b} fell out. How many {things} are in the bag now?",
     "{name} started with {a} {things} and donated {b}. How many {things} remain?",
     "A shelf had {a} {things} on it, and {friend} removed {b}. How many {things} are on the shelf?",
@@ -78,6 +80,7 @@ def word_problems() -> Task:
         name, friend = random.sample(_NAMES, 2)
         story = random.choice(stories[-3:] if held_out else stories[:-3])
         prompt = story.format(a=a, b=b, name=name, friend=friend, things=random.choice(_THINGS))
-        return Problem(prompt, str(a + sign * b), demonstration=f"The answer is {a + sign * b}.")
+        answer = a + sign * b
+        return Problem(f"Question: {prompt}\nShort answer:", str(answer), demonstration=f"The answer is {answer}.")
 
     return Task([problem(held_out=False) for _ in range(4000)], [problem(held_out=True) for _ in range(500)])
