@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanorl.console import UserError
-from nanorl.losses import Algorithm, dapo, grpo, ppo, reinforce, sft
+from nanorl.losses import Algorithm, dapo, grpo, ppo, reinforce, rejection, sft
 from nanorl.user_code import import_file
 
 BUILT_IN = {
@@ -16,6 +16,9 @@ BUILT_IN = {
     "grpo": grpo.GRPO,
     "dr-grpo": grpo.DR_GRPO,
     "dapo": dapo.DAPO,
+    "rejection": rejection.REJECTION,
+    # No policy is trained, so only these defaults are used. Its step is loop.fit_pairs.
+    "reward": replace(sft.SFT, defaults={"lr": 5e-5, "prompts_per_step": 16, "lr_decay": "linear", "warmup_steps": 5}),
 }
 _LOSS_MEANS = {
     "sum": reinforce.sequence_sum,

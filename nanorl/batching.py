@@ -13,11 +13,16 @@ from nanorl.rollouts import Rollouts
 
 
 def map_rows(
-    model_pass: Callable[[Rollouts], Tensor], batch: Rollouts, micro_batch_tokens: int, no_grad: Tensor | None = None
+    model_pass: Callable[[Rollouts], Tensor],
+    batch: Rollouts,
+    micro_batch_tokens: int,
+    no_grad: Tensor | None = None,
+    together: int = 1,
 ) -> Tensor:
     """`model_pass(batch)`, detached, but computed a micro-batch at a time and shared between the ranks.
 
-    The rows that `no_grad` marks are run apart from the others, without gradients.
+    The rows that `no_grad` marks are run apart from the others, without gradients. With `together` = 2, no cut
+    parts a pair.
     """
     if no_grad is not None and no_grad[1:].any():
         learns = ~no_grad
@@ -27,13 +32,13 @@ def map_rows(
         with torch.no_grad():
             whole[learns], whole[~learns] = learned, map_rows(model_pass, batch[~learns], micro_batch_tokens)
         return whole
-    lengths = batch.length.tolist()
+    lengths = (together * batch.length.view(-1, together).amax(-1)).tolist()
     plans = [micro_batches(lengths, share, micro_batch_tokens) for share in balance(lengths, parallel.size())]
-    mine = plans[parallel.rank()]
+    mine = [slice(together * cut.start, together * cut.stop) for cut in plans[parallel.rank()]]
     results = [model_pass(batch[rows]).detach() for rows in mine]
     # Each pass of a sharded model needs every rank. One with less to do keeps up on a row that weighs nothing.
     for _ in range(max(map(len, plans)) - len(mine)):
-        idle = batch[batch.length.argmin()[None]]
+        idle = batch[batch.length.argmin().expand(together)]
         results.append(model_pass(replace(idle, weight=torch.zeros_like(idle.weight))).detach()[:0])
     return parallel.concatenate(torch.cat(results), start=mine[0].start if mine else 0, total_rows=len(batch))
 

@@ -21,7 +21,7 @@ FREE_ON_RESUME = (
     *("save_every", "keep_checkpoints", "eval_every", "quiet"),
 )
 _RECIPES = Path(__file__).parent / "recipes"
-_CRITIC = ("gae_lambda", "value_clip", "value_coef", "critic_lr", "whiten_advantages", "whiten_rewards")
+_CRITIC = ("gae_lambda", "value_clip", "value_coef", "critic", "critic_lr", "whiten_advantages", "whiten_rewards")
 _CLIP = ("clip_low", "clip_high", "dual_clip")
 _DAPO = ("dynamic_sampling", "max_refills", "overlong_mask", "overlong_buffer", "overlong_penalty")
 _USED_ONLY_BY = {
@@ -30,6 +30,10 @@ _USED_ONLY_BY = {
     _CRITIC: ["ppo"],
     _CLIP: ["ppo", "grpo", "dr-grpo", "dapo"],
     _DAPO: ["dapo"],
+    ("best_k",): ["rejection"],
+    ("reward", "kl_coef", "entropy_coef", "epochs", "mini_batches", "loss_mean"): [
+        n for n in BUILT_IN if n != "reward"
+    ],
 }
 
 
@@ -46,13 +50,17 @@ class Config(Hyperparameters):
     task: str | None = setting(None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition")
     data: str | None = setting(None, "a JSON Lines file, or a folder with train.jsonl and test.jsonl")
     eval_data: str | None = setting(None, "held-out problems; without it, a tenth of --data")
-    reward: tuple[str, ...] = setting((), "answer (the default) or file.py:function, then @weight; repeatable")
+    reward: tuple[str, ...] = setting(
+        (), "answer (the default), file.py:function or a reward model's folder, then @weight; repeatable"
+    )
     recipe: str | None = setting(None, "a named set of defaults, or your own .toml file")
     steps: int = setting(100, "batches to train on", least=0)
     token_budget: int | None = setting(
         None, "also end after sampling this many tokens; the rate decays by then", least=1
     )
     seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
+    critic: str | None = setting(None, "a reward model that PPO's critic starts from; without it, --model")
+    unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
     raw: bool = setting(False, "use prompts as they are, with no chat template")
     max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
     loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
@@ -123,6 +131,12 @@ class Config(Hyperparameters):
             ),
             "--algo sft samples nothing, so it has no use for --importance-cap.": self.algo == "sft"
             and self.importance_cap,
+            "--algo reward learns from pairs of answers. Give --data a file with chosen and rejected columns.": (
+                self.algo == "reward" and not self.data
+            ),
+            "--best-k must be below --group-size, or nothing is rejected.": (
+                self.algo == "rejection" and self.best_k >= self.group_size
+            ),
             "--dual-clip must be above 1, or 0 for off.": 0 < self.dual_clip <= 1,
             "--importance-cap must be at least 1, or 0 for off.": 0 < self.importance_cap < 1,
         }
@@ -186,7 +200,7 @@ def _absolute(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         is_path = value and (
             name in ("data", "eval_data")
             or (name == "algo" and value.endswith(".py"))
-            or (name == "model" and Path(full(value)).exists())
+            or (name in ("model", "critic") and Path(full(value)).exists())
         )
         if is_path:
             result[name] = full(value)

@@ -45,6 +45,9 @@ class Hyperparameters:
     whiten_advantages: bool = setting(False, "give the batch's advantages mean 0 and variance 1")
     whiten_rewards: bool = setting(False, "give the batch's token rewards variance 1")
 
+    # Rejection sampling
+    best_k: int = setting(1, "the most completions of a group that rejection sampling keeps", least=1)
+
     # DAPO
     dynamic_sampling: bool = setting(False, "replace the groups whose scores are all equal")
     max_refills: int = setting(9, "extra rounds that dynamic sampling may take in a step", least=0)

@@ -27,7 +27,20 @@ def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0
 
 def token_values(critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
     """V(the tokens before t). Like a baseline, it must not see the action that it is compared with."""
-    return _to_rows(_at_parents(critic, batch, lambda h, w: (precise(h) * precise(w)).sum(-1)), batch)
+    return _to_rows(_at_parents(critic, batch, lambda h, w: _scalar(critic, h, w)), batch)
+
+
+def sequence_scores(reward_model: Transformer, batch: Rollouts) -> Tensor:  # [rows]
+    """r(prompt, completion), read at each row's last token, which has seen it all. Lengths say where that is."""
+    packing = Packing(batch, batch.length)
+    last = packing.index.gather(1, batch.length[:, None] - 1)[:, 0]
+    return reward_model(
+        packing.tokens, packing.positions, packing.attend, lambda h, w: _scalar(reward_model, h[last], w)
+    )
+
+
+def _scalar(model: Transformer, hidden: Tensor, weight: Tensor) -> Tensor:  # [n, width], [1, width] -> [n]
+    return (precise(hidden) * precise(weight)).sum(-1) - model.arch.score_shift
 
 
 def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Tensor], Any]) -> Any:

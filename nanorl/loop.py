@@ -15,8 +15,8 @@ from nanorl.batching import map_rows
 from nanorl.clock import Clock
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
-from nanorl.logprobs import token_logprobs, token_values
-from nanorl.losses import Algorithm, grpo, ppo, reinforce
+from nanorl.logprobs import sequence_scores, token_logprobs, token_values
+from nanorl.losses import Algorithm, bradley_terry, grpo, ppo, reinforce
 from nanorl.model import Transformer
 from nanorl.rollouts import Rollouts
 
@@ -150,3 +150,16 @@ def idle_rows(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Ten
     """Rows that need no backward pass, as in a tied group: no advantage, and no other term to pay for a change."""
     elsewhere = weighted_loss(algorithm, batch.sampler_logp - 1, torch.ones_like(batch.weight), batch, hp)
     return ((batch.advantage == 0) & (elsewhere == 0)).all(-1)
+
+
+def fit_pairs(reward_model: Learner, batch: Rollouts, micro_batch_tokens: int) -> tuple[Tensor, float]:
+    """One optimizer step of a reward model. Returns the scores [rows] before it, and the gradient's norm."""
+    batch = replace(batch, weight=torch.full_like(batch.weight, 2 / len(batch)))  # the mean over pairs
+
+    def reward_pass(micro: Rollouts) -> Tensor:
+        scores = sequence_scores(reward_model.model, micro)
+        (micro.weight[::2, 0] * bradley_terry.pair_loss(scores)).sum().backward()
+        return scores
+
+    scores = map_rows(reward_pass, batch, micro_batch_tokens, together=2)
+    return scores, reward_model.step(scores.sum())

@@ -41,7 +41,8 @@ class Architecture:
     qk_norm: bool = False  # Qwen3
     neox: bool = False  # LayerNorm and a GELU MLP, where the others have RMSNorm and a gated one
     parallel_residual: bool = False  # attention and the MLP read the same input
-    scalar_head: bool = False  # one number per token in place of logits: a critic
+    scalar_head: bool = False  # one number per token in place of logits: a critic or a reward model
+    score_shift: float = 0.0  # taken off that number
 
 
 def precise(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """nanorl sample: continue a prompt, or evaluate a model on held-out problems."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +11,13 @@ from nanorl.pretrained import Pretrained, Tokenizer
 from nanorl.report.display import describe
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, memory
-from nanorl.run.setup import prompt_limit, rewards_for, some_of
+from nanorl.run.setup import load_reward_models, prompt_limit, rewards_for, some_of
 from nanorl.sampler import generate
 from nanorl.tasks import catalog
-from nanorl.tasks.environment import Environment, encode
+from nanorl.tasks.environment import Attempt, Environment, Question, encode
 from nanorl.tasks.evaluation import summarise
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.rewards import Reward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,8 @@ class SampleConfig:
     json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
     task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.DEFAULTS)}")
     data: str | None = setting(None, "evaluate on every row of this file, or of this folder's test.jsonl")
-    reward: tuple[str, ...] = setting((), "as in training; repeatable")
+    reward: tuple[str, ...] = setting((), "as in training; repeatable. With a prompt, the best of --samples is shown")
+    unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
     eval_problems: int | None = setting(None, "evaluate on at most this many problems", least=1)
     max_prompt_tokens: int = setting(512, "longer problems are skipped and counted", least=1)
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "of the weights")
@@ -48,16 +52,17 @@ def sample(config: SampleConfig) -> None:
         raise UserError("give either a prompt to continue, or --task or --data to evaluate on.")
     if config.prompt is None:
         _evaluate(config, config.model)
-    elif config.reward:
-        raise UserError("--reward scores an evaluation, so it needs --task or --data.")
     else:
         _continue(config, Pretrained(config.model), config.prompt)
 
 
-def _load(config: SampleConfig, source: Pretrained, longest: int, new: int) -> tuple[Any, dict[str, Any]]:
+def _load(
+    config: SampleConfig, source: Pretrained, rewards: list[Reward], longest: int, new: int
+) -> tuple[Any, dict[str, Any]]:
     """The model, and the settings for `generate`."""
     device = hardware.choose_device(config.device, source.arch)
     dtype = hardware.choose_dtype(config.dtype, source, device)
+    load_reward_models(rewards, config.dtype, device, config.unfinished_score)
     rows = config.sampler_rows or memory.rows_that_fit(
         source.arch, longest, new, dtype.itemsize, hardware.capacity(device)
     )
@@ -68,7 +73,9 @@ def _load(config: SampleConfig, source: Pretrained, longest: int, new: int) -> t
 def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
     tokenizer = source.tokenizer
     # Python passes on the bytes that the locale could not decode as lone surrogates.
-    prompt = tokenizer.encode_prompt(text.encode(errors="surrogateescape").decode(errors="replace"), config.raw)
+    problem = Problem(text.encode(errors="surrogateescape").decode(errors="replace"))
+    rewards = rewards_for(config.reward, [problem], needed=False)
+    prompt = tokenizer.encode_prompt(problem.prompt, config.raw)
     room = source.arch.context - len(prompt)
     new = config.max_new_tokens or max(1, min(256, room))
     if new > room:
@@ -76,20 +83,24 @@ def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
             f"the model reads {source.arch.context} tokens, and the prompt has {len(prompt)}, so {new} more do not "
             "fit. Shorten it, or lower --max-new-tokens."
         )
-    model, sampling = _load(config, source, len(prompt), new)
-    if not config.json:
-        sampling["on_token"] = streamer = _Streamer(tokenizer)
+    model, sampling = _load(config, source, rewards[0], len(prompt), new)
+    streamer = _Streamer(tokenizer)
+    if not config.json and not config.reward:
+        sampling["on_token"] = streamer
     episodes = generate(model, [prompt], [config.seed], stop_ids=tokenizer.stop_ids, **sampling)
-    for number, episode in enumerate(episodes):
-        said = tokenizer.text(episode.completion)
+    attempts = [Attempt(Question(problem, prompt, []), e, tokenizer.text(e.completion)) for e in episodes]
+    if config.reward:  # best-of-N
+        Environment(tokenizer, *rewards, sampling).score(attempts)
+        attempts.sort(key=lambda attempt: math.inf if attempt.score is None else -attempt.score)
+    for number, attempt in enumerate(attempts):
         if config.json:
-            print(
-                json.dumps(
-                    {"text": said, "tokens": episode.completion, "logprobs": episode.logp, "finished": episode.finished}
-                )
-            )
-        else:
-            print(printable(f"---\n{said}" if number else said[streamer.shown :]))
+            episode, reward = attempt.episode, {"reward": attempt.score} if config.reward else {}
+            row = {"text": attempt.text, "tokens": episode.completion, "logprobs": episode.logp}
+            print(json.dumps(row | {"finished": episode.finished} | reward))
+        elif number == 0:
+            print(printable(attempt.text[streamer.shown :]))
+        elif not config.reward:
+            print(printable(f"---\n{attempt.text}"))
 
 
 class _Streamer:
@@ -115,7 +126,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     source = Pretrained(name)
     limit = prompt_limit(source.arch, config.max_prompt_tokens, new)
     questions = encode(problems, source.tokenizer, raw=config.raw, limit=limit)
-    model, sampling = _load(config, source, max(len(question.prompt) for question in questions), new)
+    model, sampling = _load(config, source, rewards[0], max(len(question.prompt) for question in questions), new)
     environment = Environment(source.tokenizer, *rewards, sampling)
     figures = summarise(environment.attempt(model, questions, range(len(questions)), f"{config.seed}/eval"))
     if config.json:
@@ -123,4 +134,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
         return
     print(f"{figures['problems']} problems: {describe(figures)}")
     if config.samples > 1:
-        print(", ".join(f"{name} {value:.1%}" for name, value in figures.items() if "@" in name and "/" not in name))
+        at_k = {name: value for name, value in figures.items() if "@" in name and "/" not in name}
+        print(
+            ", ".join(f"{name} {value:{'.3f' if name.startswith('best') else '.1%'}}" for name, value in at_k.items())
+        )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import torch
@@ -113,6 +114,15 @@ def write_rows(path, rows):
     return path
 
 
+def vowel_pairs(path):
+    """Two pairs for each of 300 prompts. Of two answers of one length, the one with vowels is preferred."""
+    random, rows = Random(0), []
+    for number in range(600):
+        chosen, rejected = ("".join(random.choices(letters, k=2 + number % 5)) for letters in ("aeioubcd", "bcdfghjk"))
+        rows.append({"prompt": f"{number // 2}=", "chosen": chosen, "rejected": rejected})
+    return write_rows(path, rows)
+
+
 def metrics(out):
     """Without the figures that depend on the machine's speed or on the number of ranks."""
     rows = folder.read_log(Path(out) / "metrics.jsonl")
@@ -134,7 +144,9 @@ def assert_identical_runs(a, b):
 
 
 def assert_same_run_up_to_rounding(a, b):
-    assert samples(a) == samples(b)
+    for ours, theirs in zip(samples(a), samples(b), strict=True):
+        assert abs((ours.pop("reward") or 0) - (theirs.pop("reward") or 0)) < 1e-4  # a reward model rounds too
+        assert ours | {"rewards": None} == theirs | {"rewards": None}
     torch.testing.assert_close(*(_without_nulls(metrics(out)) for out in (a, b)), atol=2e-5, rtol=1e-3)
     torch.testing.assert_close(weights(a), weights(b), atol=2e-4, rtol=0)
 

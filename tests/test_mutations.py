@@ -51,6 +51,7 @@ MISTAKES = {
     "old log-probs keep their gradient": ("loop.py", "old_logp=logp.detach()", "old_logp=logp"),
     "entropy bonus as a penalty": ("loop.py", "loss - hp.entropy_coef", "loss + hp.entropy_coef"),
     "no score taken for zero": ("loop.py", ", ignored=batch.score.isnan()", ""),
+    "chosen and rejected swapped": ("losses/bradley_terry.py", "-F.logsigmoid(margins", "-F.logsigmoid(-margins"),
     "a group shares its random numbers": ("sampler.py", '"{seed}/{sample}"', '"{seed}"'),
 }
 

@@ -1,9 +1,11 @@
 """A folder of weights, read and written one tensor at a time."""
 
+import copy
 import functools
 import shutil
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -27,16 +29,28 @@ _COMPANIONS = (
 
 
 class Pretrained:
-    def __init__(self, name: str | Path) -> None:
-        """`name` is a hub name, a model folder or a run folder."""
+    def __init__(self, name: str | Path, may_score: bool = False) -> None:
+        """`name` is a hub name, a model folder or a run folder. With `may_score`, a reward model is accepted."""
         self.folder = hub.locate(str(name))
-        self._config = read_json(self.folder / "config.json")
+        self._configure(read_json(self.folder / "config.json"))
+        if self.arch.scalar_head and not may_score:
+            raise UserError(f"{name} is a reward model, which cannot write text. Give it to --reward.")
+
+    def _configure(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self.raw = bool(config.get("raw_text"))  # a reward model that learned from text without the chat template
         try:
             self.arch = layout.architecture(self._config)
         except KeyError as missing:
             raise UserError(f"{self.folder / 'config.json'} lacks the setting {missing}.") from None
         with torch.device("meta"):
             self.shapes = {name: p.shape for name, p in Transformer(self.arch).named_parameters()}
+
+    def as_classifier(self, **settings: Any) -> "Pretrained":
+        """The same folder, seen with a scalar head, and with more keys in its config. For saving a reward model."""
+        twin = copy.copy(self)
+        twin._configure(layout.as_classifier(self._config) | settings)
+        return twin
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -57,6 +57,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
 
     width, heads = config["hidden_size"], config["num_attention_heads"]
     bias = config.get("attention_bias", neox)
+    classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
     scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     return Architecture(
         vocab=config["vocab_size"],
@@ -71,14 +72,28 @@ def architecture(config: dict[str, Any]) -> Architecture:
         rope_theta=rope.get("rope_theta") or config.get("rotary_emb_base" if neox else "rope_theta", 10_000.0),
         rope_share=rope.get("partial_rotary_factor", config.get("rotary_pct", 0.25)) if neox else 1.0,
         rope_scaling=tuple(rope[key] for key in scaling) if rope_type == "llama3" else None,
-        tied=config.get("tie_word_embeddings", False),
+        tied=config.get("tie_word_embeddings", False) and not classifier,
         qkv_bias=kind == "qwen2" or bias,
         out_bias=kind != "qwen2" and bias,
         mlp_bias=neox or (kind == "llama" and config.get("mlp_bias", False)),
         qk_norm=kind == "qwen3",
         neox=neox,
         parallel_residual=neox and config.get("use_parallel_residual", True),
+        scalar_head=classifier,
+        score_shift=config.get("score_shift", 0.0),
     )
+
+
+def as_classifier(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of this model's body under a scalar head, as transformers knows it."""
+    family = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt_neox": "GPTNeoX"}[config["model_type"]]
+    return config | {
+        "architectures": [f"{family}ForSequenceClassification"],
+        "id2label": {"0": "reward"},
+        "label2id": {"reward": 0},
+        "tie_word_embeddings": False,
+        "pad_token_id": None,  # transformers scores the last token that is no pad, and the pad is often the stop token
+    }
 
 
 def _slides(config: dict[str, Any]) -> bool:
@@ -89,6 +104,8 @@ def _slides(config: dict[str, Any]) -> bool:
 
 
 def their_names(name: str, arch: Architecture) -> list[str]:
+    if arch.scalar_head and name == "head.weight":
+        return ["score.weight"]
     module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
     layers = "gpt_neox.layers" if arch.neox else "model.layers"
     prefix = f"{layers}.{name.split('.')[1]}." if name.startswith("blocks.") else ""

@@ -86,12 +86,24 @@ class Tokenizer:
     def encode_prompt(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text becomes a user's message, unless it is `raw` or the model has no chat template."""
         if raw or not self._template_text:
-            text = prompt if isinstance(prompt, str) else "\n\n".join(m["content"] for m in prompt) + "\n\n"
-            return self._tokenizer.encode(text).ids
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            return self._tokenizer.encode(_as_text(prompt)).ids
+        return self._encode_chat(_as_messages(prompt), answer_follows=True)
+
+    def encode_dialogue(self, prompt: Prompt, completion: str, raw: bool = False) -> list[int]:
+        """What a reward model reads: the whole chat, or else the prompt, the completion and the stop token."""
+        if raw or not self._template_text:
+            tokenizer = self._literal if self._special.search(completion) else self._tokenizer
+            return tokenizer.encode(_as_text(prompt) + completion).ids + self.stop_ids[:1]
+        answer = {"role": "assistant", "content": completion}
+        return self._encode_chat([*_as_messages(prompt), answer], answer_follows=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def _encode_chat(self, messages: list[dict[str, Any]], answer_follows: bool) -> list[int]:
         # Special tokens that a message spells are marked, so that only the template can end a turn.
         rendered = self._render(
-            [m | {"content": self._marked(m["content"])} if "content" in m else m for m in messages]
+            [m | {"content": self._marked(m["content"])} if "content" in m else m for m in messages], answer_follows
         )
         if _MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False).ids  # the template writes the BOS
@@ -105,10 +117,14 @@ class Tokenizer:
             return content
         return self._special.sub(lambda match: match[0][0] + _MARK + match[0][1:], content)
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _render(self, messages: list[dict[str, Any]], answer_follows: bool) -> str:
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._named_tokens
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=answer_follows,
+                **self._named_tokens,
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template failed: {error}. --raw goes without it.") from None
@@ -127,3 +143,11 @@ class Tokenizer:
         # {% generation %} only labels the assistant's text for transformers, so it becomes a plain block.
         source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self._template_text or "")
         return environment.from_string(source)
+
+
+def _as_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else "".join(message["content"] + "\n\n" for message in prompt)
+
+
+def _as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -39,18 +39,20 @@ def describe(figures: dict[str, float], prefix: str = "") -> str:
     forms = {
         "accuracy": ".1%",
         "greedy_accuracy": ".1%",
+        "longer_accuracy": ".1%",
         "reward": ".3f",
         "loss": ".3f",
         "length": ".1f",
         "truncated": ".0%",
     }
     parts = [
-        f"{name.replace('_', ' ')} {figures[prefix + name]:{form}}"
+        f"{name.replace('longer_accuracy', 'picking the longer').replace('_', ' ')} {figures[prefix + name]:{form}}"
         for name, form in forms.items()
         if prefix + name in figures
     ]
     if prefix + "accuracy/se" in figures:
-        parts[0] += f" +- {figures[prefix + 'accuracy/se']:.1%}"
+        mean, error = figures[prefix + "accuracy"], 1.96 * figures[prefix + "accuracy/se"]
+        parts[0] += f" (95%: {max(mean - error, 0):.1%} to {min(mean + error, 1):.1%})"
     return ", ".join(parts)
 
 
@@ -113,7 +115,7 @@ class Display:
 
     def evaluation(self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool) -> None:
         say(f"step {step}, held out: {describe(figures, 'eval/')}")
-        if show_answers and not self.config.quiet:
+        if show_answers and not self.config.quiet and self.config.algo != "reward":
             for attempt in attempts[:: self.config.eval_samples][:6:2]:
                 prompt = attempt.question.problem.prompt
                 asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]

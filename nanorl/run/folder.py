@@ -16,7 +16,7 @@ from nanorl.files import flush, read_json, replacing
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
-_CONTENTS = ("config.json", *LOGS, "curves.png", "checkpoints", "model", "start")
+_CONTENTS = ("config.json", *LOGS, "curves.png", "calibration.png", "checkpoints", "model", "start")
 
 
 def saved_config(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from nanorl import parallel
 from nanorl.console import UserError, note
 from nanorl.learner import build
-from nanorl.logprobs import token_logprobs
+from nanorl.logprobs import token_logprobs, token_values
 from nanorl.model import Architecture
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
@@ -78,10 +78,12 @@ def choose_dtype(name: str, model: Pretrained, device: torch.device) -> torch.dt
 def bf16_error(model: Pretrained, device: torch.device) -> torch.Tensor:
     first, *rest = model.tokenizer.encode(_PROBE)
     batch = Rollouts.of([Episode([first], completion=rest, logp=[0.0] * len(rest))], device)
-    exact, rounded = (
-        token_logprobs(build(model.arch, model.weight, device, dtype, sharded=parallel.size() > 1), batch)[0]
-        for dtype in (torch.float32, torch.bfloat16)
-    )
+
+    def read(dtype: torch.dtype) -> torch.Tensor:  # a reward model's margins are in nats too
+        net = build(model.arch, model.weight, device, dtype, sharded=parallel.size() > 1)
+        return token_values(net, batch) if model.arch.scalar_head else token_logprobs(net, batch)[0]
+
+    exact, rounded = read(torch.float32), read(torch.bfloat16)
     return (exact - rounded)[batch.acted].abs().mean().nan_to_num(torch.inf)
 
 

@@ -15,10 +15,12 @@ from nanorl.console import TrainingStopped, UserError, say, speaks, warn
 from nanorl.files import write_json
 from nanorl.pretrained import Pretrained
 from nanorl.run import checkpoints, folder, hardware, tiny
+from nanorl.run.reward_run import RewardRun
 from nanorl.run.setup import Inputs, rewards_for
 from nanorl.run.steps import Run
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.environment import Question
+from nanorl.tasks.rewards import reward_models
 from nanorl.version import __version__
 
 
@@ -30,10 +32,10 @@ def train(config: Config) -> Path | None:
     if config.out and not config.resume and speaks():
         folder.check_unused(Path(config.out))  # before a download, and again under the lock
     task = load_task(config.task, config.data, config.eval_data)
-    rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo != "sft")
+    rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo not in ("sft", "reward"))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        source = Pretrained(config.model) if config.model else tiny.create(scratch)
+        source = Pretrained(config.model, may_score=config.algo == "reward") if config.model else tiny.create(scratch)
         device = hardware.choose_device(config.device, source.arch)
         offloads = config.offload_optimizer or config.offload_reference
         stack.enter_context(parallel.process_group(device, config.timeout_minutes, even_alone=offloads))
@@ -53,7 +55,7 @@ def train(config: Config) -> Path | None:
             if not config.model:
                 parallel.on_first_rank(lambda: _warm_up(inputs, out / "start"))
                 source = Pretrained(out / "start")
-            Run(inputs, source, out).to_the_end()
+            (RewardRun if config.algo == "reward" else Run)(inputs, source, out).to_the_end()
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
                 advice = inputs.estimate.advice
@@ -69,6 +71,8 @@ def train(config: Config) -> Path | None:
 def _claim(inputs: Inputs, stack: ExitStack) -> Path:
     config = inputs.config
     fingerprints = {"data": inputs.data_fingerprint(), "model": config.model and inputs.source.fingerprint()}
+    if judges := reward_models(inputs.environment.rewards):
+        fingerprints["reward model"] = sum(judge.source.fingerprint() for judge in judges)
     out = Path(config.out) if config.out else folder.fresh(Path(config.algo).stem)
     stack.enter_context(folder.locked(out))
     if config.resume:

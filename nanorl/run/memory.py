@@ -60,7 +60,15 @@ class Estimate:
 
 
 def estimate(
-    config: Config, arch: Architecture, *, device: str, itemsize: int, ranks: int, prompt: int, sampler_rows: int
+    config: Config,
+    arch: Architecture,
+    *,
+    device: str,
+    itemsize: int,
+    ranks: int,
+    prompt: int,
+    sampler_rows: int,
+    reward_models: int = 0,
 ) -> Estimate:
     """For the worst case: every prompt as long as `prompt`, and every completion at the length limit."""
     count, gpu = parameter_count(arch), device == "cuda"
@@ -74,10 +82,11 @@ def estimate(
         "float32 weights and AdamW's two moments": optimizer_here * learners * 12 * count / ranks,
         "weights in the compute dtype": copies * itemsize * count,
         "reference model": reference_here * itemsize * count / ranks,
+        "reward models": reward_models,
     }
 
     length = prompt + config.max_new_tokens
-    group = 1 if config.algo == "sft" else config.group_size
+    group = {"sft": 1, "reward": 2}.get(config.algo, config.group_size)
     prompts = -(-config.prompts_per_step // ranks)
     rows = -(-config.prompts_per_step * group // (ranks * config.mini_batches))
     rows = max(1, min(rows, config.micro_batch_tokens // length))
@@ -93,7 +102,7 @@ def estimate(
     prefill = min(flying, max(prompts, -(-config.eval_problems // ranks))) * prompt * _layer_activations(arch, itemsize)
     sampling = flying * _sampler_row(arch, prompt, config.max_new_tokens, itemsize) + prefill
     phases = {
-        "while sampling: KV cache and logits": sampling,
+        "while sampling: KV cache and logits": sampling * (config.algo != "reward"),
         "while updating: gradients and activations": optimizer_here * 4 * count / ranks
         + activations
         + logits

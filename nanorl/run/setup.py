@@ -19,8 +19,10 @@ from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, memory
 from nanorl.tasks.environment import Attempt, Environment, Question, encode
+from nanorl.tasks.preferences import encode_pairs
 from nanorl.tasks.problems import Problem, Task
-from nanorl.tasks.rewards import Reward, load_rewards
+from nanorl.tasks.reward_model import open_reward_model
+from nanorl.tasks.rewards import Reward, load_rewards, reward_models
 
 
 def rewards_for(specs: tuple[str, ...], problems: list[Problem], needed: bool = True) -> tuple[list[Reward], list[str]]:
@@ -36,6 +38,19 @@ def rewards_for(specs: tuple[str, ...], problems: list[Problem], needed: bool = 
     for reward in rewards:
         reward.check_arguments([*columns, "answer"] if has_gold else columns)
     return rewards, columns
+
+
+def load_reward_models(
+    rewards: list[Reward], dtype: str, device: torch.device, unfinished_score: float, micro_batch_tokens: int = 4096
+) -> int:
+    """Those among the rewards, each in the dtype that suits it. Returns the bytes that they take."""
+    taken = 0
+    for judge in reward_models(rewards):
+        chosen = hardware.choose_dtype(dtype, judge.source, device)
+        judge.model = judge.source.load(chosen, device)
+        judge.unfinished_score, judge.micro_batch_tokens = unfinished_score, micro_batch_tokens
+        taken += chosen.itemsize * memory.parameter_count(judge.source.arch)
+    return taken
 
 
 def prompt_limit(arch: Architecture, max_prompt_tokens: int, max_new_tokens: int) -> int:
@@ -61,6 +76,8 @@ class Inputs:
     held_out: list[Question]
     environment: Environment
     estimate: memory.Estimate
+    raw: bool  # no chat template: by the flag, or because the data's prompts were cut from whole texts
+    critic: Pretrained | None
 
     @staticmethod
     def of(
@@ -68,11 +85,20 @@ class Inputs:
     ) -> "Inputs":
         limit = prompt_limit(source.arch, config.max_prompt_tokens, config.max_new_tokens)
         imitated = config.max_new_tokens if config.algo == "sft" else 0
+        raw = config.raw or (config.algo == "reward" and any(problem.raw for problem in task.train))
+        critic = open_reward_model(config.critic, "--critic") if config.critic else None
+        if critic and critic.tokenizer.vocabulary() != source.tokenizer.vocabulary():
+            raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
         train, held_out = (
-            encode(problems, source.tokenizer, raw=config.raw, limit=limit, demonstration_limit=imitated)
+            encode_pairs(problems, source.tokenizer, raw=raw, limit=limit, completion_limit=config.max_new_tokens)
+            if config.algo == "reward"
+            else encode(problems, source.tokenizer, raw=raw, limit=limit, demonstration_limit=imitated)
             for problems in (task.train, some_of(task.held_out, config.eval_problems))
         )
         dtype = hardware.choose_dtype(config.dtype, source, device)
+        judges = load_reward_models(
+            rewards[0], config.dtype, device, config.unfinished_score, config.micro_batch_tokens
+        )
         longest = max(len(question.prompt) for question in train + held_out)
         rows = config.sampler_rows or memory.rows_that_fit(
             source.arch, longest, config.max_new_tokens, dtype.itemsize, hardware.capacity(device)
@@ -86,9 +112,10 @@ class Inputs:
             ranks=parallel.size(),
             prompt=longest,
             sampler_rows=rows,
+            reward_models=judges,
         )
         environment = Environment(source.tokenizer, *rewards, sampling)
-        return Inputs(config, source, device, dtype, train, held_out, environment, estimate)
+        return Inputs(config, source, device, dtype, train, held_out, environment, estimate, raw, critic)
 
     def data_fingerprint(self) -> int:
         rows = [(q.problem.prompt, q.problem.answer, q.problem.demonstration, q.problem.columns) for q in self.train]
@@ -137,10 +164,20 @@ class Inputs:
                 recompute=config.activation_checkpointing,
             )
 
-        def critic_weight(name: str) -> Tensor:  # the policy's body, under a head that expects nothing yet
-            return torch.zeros(1, start.arch.width, device="cpu") if name == "head.weight" else start.weight(name)
+        def scorer(source: Pretrained, head_std: float, lr: float) -> Learner:
+            """A reward model as it is, or a language model's body under a fresh scalar head."""
+            generator = torch.Generator().manual_seed(config.seed)
+            head = head_std * torch.randn(1, source.arch.width, generator=generator, device="cpu")
+
+            def weight(name: str) -> Tensor:
+                return head if name == "head.weight" and not source.arch.scalar_head else source.weight(name)
+
+            return learner(replace(source.arch, scalar_head=True, tied=False), weight, lr)
 
         hp = config.hyperparameters()
+        if config.algo == "reward":  # the head's spread is that of Huang et al. 2024
+            reward_model = scorer(start, (start.arch.width + 1) ** -0.5, config.lr)
+            return Trainer(algorithm, hp, reward_model, clock=self.environment.clock)
         if config.algo == "sft":  # the temperature is for sampling, which SFT does only to evaluate
             hp = replace(hp, temperature=1.0, group_size=1)
         trainer = Trainer(algorithm, hp, learner(start.arch, start.weight, config.lr), clock=self.environment.clock)
@@ -150,5 +187,5 @@ class Inputs:
             )
         if algorithm.critic:
             lr = config.lr if config.critic_lr is None else config.critic_lr
-            trainer.critic = learner(replace(start.arch, scalar_head=True, tied=False), critic_weight, lr)
+            trainer.critic = scorer(self.critic or start, 0.0, lr)  # a head of zeros expects nothing yet
         return trainer

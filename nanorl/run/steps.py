@@ -5,7 +5,7 @@ import shlex
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from nanorl import parallel
 from nanorl.batching import map_rows
 from nanorl.console import TrainingStopped, UserError, say
 from nanorl.logprobs import token_logprobs
+from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
 from nanorl.report import curves, metrics
 from nanorl.report.display import Display, sample_rows
@@ -47,6 +48,13 @@ class State:
     idle_steps: int = 0
     # The last step's lines of metrics.jsonl and samples.jsonl, while they wait for its evaluation.
     unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(default_factory=lambda: ({"step": 0}, []))
+
+
+class Learned(NamedTuple):
+    row: dict[str, Any]  # metrics
+    attempts: list[Attempt]
+    epochs: list[list[Update]]
+    cursor: int
 
 
 class Run:
@@ -98,22 +106,8 @@ class Run:
         factor = lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay, self._spent())
         for learner in self.learners.values():
             learner.lr = learner.peak_lr * factor
-        hp = trainer.hp  # as it is before the KL coefficient adapts
-        sampled: list[Attempt] = []
-        greedy: list[Attempt] = []
-        cursor = state.cursor
-
-        def sample() -> Rollouts:
-            nonlocal cursor
-            places = range(cursor, cursor := cursor + config.prompts_per_step)
-            return self._rollouts(places, sampled, greedy)
-
-        epochs = trainer.step(sample)
-        row = {"step": state.step + 1, "lr": trainer.policy.lr, **metrics.of_updates(epochs, trainer.algorithm, hp)}
-        if config.algo != "sft":
-            row |= metrics.of_samples(sampled, epochs, hp) | metrics.of_policy(epochs, trainer.algorithm, hp)
-        tokens = sum(len(attempt.episode.completion) for attempt in sampled + greedy)
-        row |= {"tokens/sampled": tokens, "tokens/sampled_total": state.sampled_tokens + tokens}
+        learned, sampled, epochs, cursor = self._learn()
+        row = {"step": state.step + 1, "lr": trainer.policy.lr, **learned}
         row |= {f"time/{phase}": seconds for phase, seconds in clock.seconds.items()}
         row["time/step"] = time.perf_counter() - began
         device, dtype = self.inputs.device, self.inputs.dtype
@@ -121,11 +115,11 @@ class Run:
         row |= metrics.of_speed(row, sampled, epochs, self.start.arch, hardware.peak_flops(device, dtype), peaks)
 
         idle = 0 if row["updates"] else state.idle_steps + 1
-        unlogged = (row, [] if config.algo == "sft" else sample_rows(sampled[: hp.group_size], row["step"], "train"))
-        self.state = State(state.step + 1, cursor, state.sampled_tokens + tokens, idle % PATIENCE, unlogged)
+        unlogged = (row, sample_rows(sampled[: config.group_size], row["step"], "train") if "reward" in row else [])
+        self.state = State(state.step + 1, cursor, row.get("tokens/sampled_total", 0), idle % PATIENCE, unlogged)
         self.display.step(row, sampled)
         if idle == PATIENCE:
-            if epochs:
+            if row["updates_skipped"]:
                 self._log()
                 raise _Diverged(
                     f"the loss or its gradient was not finite for {PATIENCE} steps in a row. Try a lower --lr."
@@ -137,6 +131,26 @@ class Run:
                 )
             say(f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach.")
         return idle == PATIENCE
+
+    def _learn(self) -> Learned:
+        config, trainer, state = self.config, self.trainer, self.state
+        hp = trainer.hp  # as it is before the KL coefficient adapts
+        sampled: list[Attempt] = []
+        greedy: list[Attempt] = []
+        cursor = state.cursor
+
+        def sample() -> Rollouts:
+            nonlocal cursor
+            places = range(cursor, cursor := cursor + config.prompts_per_step)
+            return self._rollouts(places, sampled, greedy)
+
+        epochs = trainer.step(sample)
+        row = metrics.of_updates(epochs, trainer.algorithm, hp)
+        if config.algo != "sft":
+            row |= metrics.of_samples(sampled, epochs, hp) | metrics.of_policy(epochs, trainer.algorithm, hp)
+        tokens = sum(len(attempt.episode.completion) for attempt in sampled + greedy)
+        row |= {"tokens/sampled": tokens, "tokens/sampled_total": state.sampled_tokens + tokens}
+        return Learned(row, sampled, epochs, cursor)
 
     def _rollouts(self, places: range, sampled: list[Attempt], greedy: list[Attempt]) -> Rollouts:
         """The scored batch for these places of the prompt stream. Its attempts are added to the two lists."""
@@ -223,13 +237,16 @@ class Run:
         say(f"resuming from step {self.state.step}" + ("" if checkpoint else ": no checkpoint had been saved"))
 
     def _export(self) -> None:
-        master, device = self.trainer.policy.master, self.inputs.device
+        master, device, layout = self.trainer.policy.master, self.inputs.device, self._export_layout()
         weights = {}
         for name, parameter in master.named_parameters():  # every rank helps to gather, and the first keeps it
             whole = parallel.whole(parameter, torch.float32, device)
             if parallel.rank() == 0:
                 weights[name] = whole.cpu()
-        parallel.on_first_rank(lambda: self.start.save(self.out / "model", weights.__getitem__))
+        parallel.on_first_rank(lambda: layout.save(self.out / "model", weights.__getitem__))
+
+    def _export_layout(self) -> Pretrained:
+        return self.start
 
     def _draw(self) -> None:
         curves.draw(list(folder.read_log(self.out / "metrics.jsonl")), self.out / "curves.png")

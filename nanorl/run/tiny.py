@@ -41,6 +41,8 @@ def defaults(algo: str) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
     shared: dict[str, Any] = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
     shared |= {"steps": 250, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.1}
+    if algo == "reward":
+        shared |= {"start_accuracy": 0.0}  # it starts from random weights, since it will never write
     return shared | ({"lr": 2e-3, "prompts_per_step": 64} if algo == "sft" else {"lr": 1e-3, "prompts_per_step": 32})
 
 
@@ -74,7 +76,7 @@ def warm_up(
     # one in five by guessing nearby numbers, and RL then stalls near 60%.
     learner = Learner(blank.arch, random_weight, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
     steps, tokens, reached = 0, 0, 0.0
-    while questions and tokens < _WARM_UP_TOKENS:
+    while questions and accuracy and tokens < _WARM_UP_TOKENS:
         places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
         batch = as_batch(demonstrations(stream(questions, f"{seed}/warm-up", places), places), cpu)
         logp, _ = token_logprobs(learner.model, batch)

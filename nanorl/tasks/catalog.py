@@ -1,13 +1,12 @@
 """From --task, --data and --eval-data to a Task."""
 
-import json
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from nanorl.console import UserError, note, warn
 from nanorl.tasks import generated, gsm8k
-from nanorl.tasks.problems import Problem, Task
+from nanorl.tasks.problems import Task
 from nanorl.tasks.reader import read_problems
 
 _GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "word-problems": generated.word_problems}
@@ -52,20 +51,16 @@ def load_task(task: str | None, data: str | None, eval_data: str | None, hold_ou
     if not hold_out:
         return Task([], read_problems(eval_path) if eval_path else train)
 
-    prompts = dict.fromkeys(map(_key, train))
-    if len(prompts) < len(train):
+    prompts = dict.fromkeys(problem.key for problem in train)
+    if len(prompts) < len(train) and train[0].rejected is None:  # a prompt often has several pairs
         warn(f"{path.name} has {len(train):,} rows but only {len(prompts):,} different prompts.")
     if eval_path:
         held_out = read_problems(eval_path)
-        if overlap := sum(_key(problem) in prompts for problem in held_out):
+        if overlap := sum(problem.key in prompts for problem in held_out):
             warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
         return Task(train, held_out)
     if len(prompts) < 2:
         raise UserError(f"{path.name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
     held = set(Random("hold out").sample(list(prompts), min(max(1, len(prompts) // 10), 1000)))
     note(f"no --eval-data, so {len(held):,} of the {len(prompts):,} prompts in {path.name} are held out.")
-    return Task([p for p in train if _key(p) not in held], [p for p in train if _key(p) in held])
-
-
-def _key(problem: Problem) -> str:
-    return json.dumps(problem.prompt)
+    return Task([p for p in train if p.key not in held], [p for p in train if p.key in held])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from nanorl.sampler import generate
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.rewards import Reward, answer
 
+T = TypeVar("T")
+
 
 class Question(NamedTuple):
     """A problem, as one model's token ids."""
@@ -27,6 +29,7 @@ class Question(NamedTuple):
     problem: Problem
     prompt: list[int]
     demonstration: list[int]  # empty unless asked for
+    rejected: list[int] | None = None  # only for a reward model
 
     @property
     def origin(self) -> str:
@@ -55,8 +58,10 @@ def encode(
     for problem in problems:
         shown = demonstration_limit and problem.demonstration is not None
         demonstration = tokenizer.encode(problem.demonstration or "") + tokenizer.stop_ids[:1] if shown else []
-        question = Question(problem, tokenizer.encode_prompt(problem.prompt, raw), demonstration)
-        if len(question.prompt) > limit:
+        question = Question(problem, tokenizer.encode_prompt(problem.prompt, raw or problem.raw), demonstration)
+        if not question.prompt:
+            skipped["no prompt"].append(question.origin)
+        elif len(question.prompt) > limit:
             skipped[f"a prompt over {limit:,} tokens (--max-prompt-tokens)"].append(question.origin)
         elif len(demonstration) > demonstration_limit:
             skipped[f"a completion over {demonstration_limit:,} tokens (--max-new-tokens)"].append(question.origin)
@@ -64,15 +69,20 @@ def encode(
             skipped["no completion or answer column to imitate"].append(question.origin)
         else:
             questions.append(question)
-    for reason, origins in skipped.items():
-        listed = ", ".join(origins[:3]) + (", ..." if len(origins) > 3 else "")
-        warn(f"skipped {len(origins):,} of {len(problems):,} rows, with {reason}: {listed}")
-    if not questions:
-        raise UserError(f"no row is left: each has {' or '.join(skipped)}.")
+    report_skipped(skipped, len(problems))
     return questions
 
 
-def stream(questions: Sequence[Question], seed: int | str, places: range) -> list[Question]:
+def report_skipped(skipped: dict[str, list[str]], rows: int) -> None:
+    """`skipped` maps each reason to the origins of its rows."""
+    if sum(map(len, skipped.values())) == rows:
+        raise UserError(f"no row is left: each has {' or '.join(skipped)}.")
+    for reason, origins in skipped.items():
+        listed = ", ".join(origins[:3]) + (", ..." if len(origins) > 3 else "")
+        warn(f"skipped {len(origins):,} of {rows:,} rows, with {reason}: {listed}")
+
+
+def stream(questions: Sequence[T], seed: int | str, places: range) -> list[T]:
     """The questions at these places of an endless stream, in which each pass has its own order."""
     count = len(questions)
     return [questions[_order(count, f"{seed}/order/{place // count}")[place % count]] for place in places]
@@ -89,9 +99,12 @@ def as_batch(attempts: Sequence[Attempt], device: torch.device) -> Rollouts:
 
 
 def demonstrations(questions: Sequence[Question], places: range) -> list[Attempt]:
+    """The data's own completions, as if they had been sampled. A rejected one follows its chosen one."""
     return [
-        Attempt(q, Episode(q.prompt, place, q.demonstration, [0.0] * len(q.demonstration), finished=True), score=1.0)
+        Attempt(q, Episode(q.prompt, place, ids, [0.0] * len(ids), finished=True), text or "", score=1.0)
         for q, place in zip(questions, places, strict=True)
+        for ids, text in [(q.demonstration, q.problem.demonstration), (q.rejected, q.problem.rejected)]
+        if ids
     ]
 
 

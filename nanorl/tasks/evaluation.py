@@ -15,6 +15,15 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
+def best_of_k(scores: Sequence[float], k: int) -> float:
+    """The expected best of k of the scores, drawn without replacement: the i-th lowest wins with k - 1 from below."""
+    return sum(score * math.comb(i, k - 1) for i, score in enumerate(sorted(scores))) / math.comb(len(scores), k)
+
+
+def _sizes(n: int) -> list[int]:
+    return sorted({n, *(2**power for power in range(n.bit_length()))})
+
+
 def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
     """Each figure is a mean over problems, and `NAME/se` is its standard error over problems."""
     per_problem: dict[str, list[float]] = {}
@@ -27,10 +36,11 @@ def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
         }
         if scores := [attempt.score for attempt in group if attempt.score is not None]:
             figures["reward"] = statistics.fmean(scores)
+            figures |= {f"best@{k}": best_of_k(scores, k) for k in _sizes(n) if k <= len(scores)}
         if group[0].correct is not None:
             correct = sum(bool(attempt.correct) for attempt in group)
             figures["accuracy"] = correct / n
-            for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+            for k in _sizes(n):
                 figures[f"pass@{k}"] = pass_at_k(n, correct, k)
                 figures[f"worst@{k}"] = 1 - pass_at_k(n, n - correct, k)  # all k are correct
         for name, value in figures.items():

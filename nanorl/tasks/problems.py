@@ -1,5 +1,6 @@
 """A problem, and a task: problems to train on and problems held out."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,13 @@ class Problem:
     demonstration: str | None = None  # a whole good completion, for SFT
     columns: dict[str, Any] = field(default_factory=dict)  # the rest of its row, for reward functions
     origin: str = ""  # where it came from, such as "train.jsonl line 7"
+    rejected: str | None = None  # a completion that was judged worse than the demonstration
+    raw: bool = False  # the prompt was cut from a longer text, which is complete without a chat template
+
+    @property
+    def key(self) -> str:
+        """Problems with one key stay on one side of a split. A pair may have no prompt at all."""
+        return json.dumps(self.prompt or self.demonstration)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.console import UserError
+from nanorl.tasks.preferences import from_openai, shared_text
 from nanorl.tasks.problems import Problem
 
 _PROMPT = ("prompt", "question", "problem", "messages")
@@ -51,6 +52,10 @@ def _problem(row: dict[str, Any], origin: str) -> Problem:
         present = {name.strip().lower(): value for name, value in row.items() if value is not None}
         return next((present[name] for name in names if name in present), None)
 
+    if "summaries" in row and "info" in row:
+        row = from_openai(row, origin)
+    if column(("chosen",)) is not None and column(("rejected",)) is not None:
+        return _pair(column(_PROMPT[:3]), column(("chosen",)), column(("rejected",)), row, origin)
     prompt, answer, demonstration = column(_PROMPT), column(_ANSWER), column(_DEMONSTRATION)
     if prompt is None:
         raise UserError(
@@ -71,6 +76,27 @@ def _problem(row: dict[str, Any], origin: str) -> Problem:
         answer = str(answer).rpartition("####")[2].strip() or None  # GSM8K: the working, then "#### 72"
     columns = {name: value for name, value in row.items() if name != "prompt"}
     return Problem(prompt, answer, None if demonstration is None else str(demonstration), columns, origin)
+
+
+def _pair(prompt: Any, chosen: Any, rejected: Any, row: dict[str, Any], origin: str) -> Problem:
+    implicit = prompt is None and isinstance(chosen, str)
+    if prompt is not None and not isinstance(prompt, str):
+        prompt = _messages(prompt, origin)
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        (*before, chosen), (*before_rejected, rejected) = _messages(chosen, origin), _messages(rejected, origin)
+        if before != before_rejected or not (before or prompt):
+            raise UserError(f"{origin}: chosen and rejected must be one conversation, up to their last messages.")
+        # Earlier messages in the answers are the whole prompt, unless the prompt's own messages come before them.
+        repeats = not isinstance(prompt, list) or before[: len(prompt)] == prompt
+        prompt = (before or prompt) if repeats else prompt + before
+        chosen, rejected = chosen["content"], rejected["content"]
+    elif implicit:
+        prompt = shared_text(chosen, rejected)
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+    if row.get("score_chosen") is not None and row["score_chosen"] == row.get("score_rejected"):
+        rejected = chosen  # a tie
+    columns = {name: value for name, value in row.items() if name != "prompt"}
+    return Problem(prompt, None, chosen, columns, origin, rejected, raw=implicit)
 
 
 def _messages(value: Any, origin: str) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from nanorl.console import UserError
 from nanorl.tasks.answers import is_correct
+from nanorl.tasks.reward_model import RewardModel
 from nanorl.user_code import describe, import_file
 
 # What every reward function may ask for, besides the columns of the data.
@@ -28,9 +29,9 @@ _BUILT_IN = {"answer": answer}
 
 
 def parse(spec: str) -> tuple[str, str, float]:
-    """ "file.py:function@0.5" -> (file, function, weight). A built-in reward has no file."""
+    """ "file.py:function@0.5" -> (file, function, weight). A built-in has no file, and a folder no function."""
     source, at, weight = spec.rpartition("@")
-    if not at or ":" in weight:  # an @ in the path
+    if not at or any(sign in weight for sign in ":/\\"):  # an @ in the path
         source, weight = spec, "1"
     try:
         number = float(weight)
@@ -39,9 +40,12 @@ def parse(spec: str) -> tuple[str, str, float]:
     if not math.isfinite(number):
         raise UserError(f"--reward {spec}: the weight after @ must be a number, as in answer@0.5.")
     file, _, name = source.rpartition(":")
+    if source not in _BUILT_IN and not file.endswith(".py") and Path(source).expanduser().is_dir():
+        return source, "", number
     if not (file.endswith(".py") if file else name in _BUILT_IN):
         raise UserError(
-            f"--reward {spec}: expected {', '.join(_BUILT_IN)} or file.py:function, with an optional @weight."
+            f"--reward {spec}: expected {', '.join(_BUILT_IN)}, file.py:function or the folder of a reward model, "
+            "with an optional @weight."
         )
     return file, name, number
 
@@ -99,9 +103,17 @@ def load_rewards(specs: Collection[str]) -> list[Reward]:
     rewards: list[Reward] = []
     for spec in specs:
         file, name, weight = parse(spec)
-        function = getattr(import_file(Path(file)), name, None) if file else _BUILT_IN[name]
+        function: Any
+        if name:
+            function = getattr(import_file(Path(file)), name, None) if file else _BUILT_IN[name]
+        else:
+            name, function = "model", RewardModel(file)
         if not callable(function):
             raise UserError(f"--reward {spec}: {file} has no function {name!r}.")
         taken = {reward.name for reward in rewards}
         rewards.append(Reward(f"{name}_{len(rewards) + 1}" if name in taken else name, function, weight))
     return rewards
+
+
+def reward_models(rewards: Collection[Reward]) -> list[RewardModel]:
+    return [reward.function for reward in rewards if isinstance(reward.function, RewardModel)]

@@ -24,6 +24,7 @@ from tests.support import (
     run,
     torchrun,
     train,
+    vowel_pairs,
     weights,
     write_rows,
 )
@@ -46,6 +47,9 @@ CASES = {
         "activation_checkpointing": True,
     },
     "tied groups": {"algo": "rloo", "reward": f"{REWARDS}:starts_odd", "kl_coef": 0, "entropy_coef": 0},
+    "rejection": {"algo": "rejection", "kl_coef": 0, "entropy_coef": 0},
+    "reward": {"algo": "reward", "reward": (), "kl_coef": 0, "entropy_coef": 0, "micro_batch_tokens": 30},
+    "reward model": {"algo": "ppo"},
     "tied": {},
     "held out": {},
 }
@@ -63,6 +67,8 @@ def runs(model, tmp_path_factory):
     five = write_rows(root / "five.jsonl", [{"prompt": str(i), "hit": i == 4} for i in range(5)])
     cases = {name: COMMON | {"model": model} | case for name, case in CASES.items()}
     cases["tied"] |= {"model": random_model(root / "tied", tie_word_embeddings=True)}
+    cases["reward"] |= {"data": vowel_pairs(root / "pairs.jsonl")}
+    cases["reward model"] |= dict.fromkeys(["reward", "critic"], root / "1" / "reward")
     cases["held out"] |= {"eval_data": five, "reward": f"{root / 'hit.py'}:f", "steps": 0}
 
     def jobs(ranks):

@@ -1,0 +1,23 @@
+"""Rejection sampling (Dong et al. 2023; Touvron et al. 2023): sample N, keep the best k, fine-tune, repeat.
+
+It is SFT on the policy's own best answers. It uses only their rank, and never pushes a bad answer down.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.losses.sft import SFT
+from nanorl.rollouts import Rollouts
+
+
+def keep_the_best(batch: Rollouts, hp: Hyperparameters) -> Rollouts:
+    """A group's worst reward is never kept. Otherwise a group of wrong answers would teach one of them."""
+    reward = batch.total_reward()  # [prompts, group]
+    rank = reward.nan_to_num(-torch.inf).argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
+    kept = (rank < hp.best_k) & (reward > reward.nan_to_num(torch.inf).amin(-1, keepdim=True))
+    return replace(batch, ignored=~kept.flatten())
+
+
+REJECTION = replace(SFT, shape=keep_the_best, compares_in_group=True, defaults={"best_k": 1})

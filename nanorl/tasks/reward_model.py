@@ -1,0 +1,60 @@
+"""A trained reward model, in the shape of a reward function."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanorl.batching import micro_batches
+from nanorl.console import UserError
+from nanorl.logprobs import sequence_scores
+from nanorl.model import Transformer
+from nanorl.pretrained import Pretrained
+from nanorl.pretrained.tokenizer import Prompt
+from nanorl.rollouts import Episode, Rollouts
+
+
+def open_reward_model(name: str, flag: str) -> Pretrained:
+    source = Pretrained(name, may_score=True)
+    if not source.arch.scalar_head:
+        raise UserError(f"{flag} {name} is a language model, not a reward model. Train one from it with --algo reward.")
+    return source
+
+
+class RewardModel:
+    """It is given text, and tokenizes that itself, so its tokenizer need not be the policy's."""
+
+    def __init__(self, name: str) -> None:
+        self.source = open_reward_model(name, "--reward")
+        self.unfinished_score, self.micro_batch_tokens = -1.0, 4096
+        self.model: Transformer | None = None  # each rank has a whole one, once the device is known
+
+    def __call__(self, prompts: list[Prompt], completions: list[Any], finished: list[bool]) -> list[float]:
+        """It learned from whole answers, so its opinion of a cut-off one means nothing: those get a fixed score."""
+        texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+        rows = [row for row, ended in enumerate(finished) if ended]
+        ids = [self.source.tokenizer.encode_dialogue(prompts[row], texts[row], self.source.raw) for row in rows]
+        scores = dict(zip(rows, self._score(ids, [prompts[row] for row in rows]), strict=True))
+        return [scores.get(row, self.unfinished_score) for row in range(len(texts))]
+
+    @torch.no_grad()
+    def _score(self, texts: list[list[int]], prompts: Sequence[Prompt]) -> list[float]:
+        assert self.model
+        episodes: list[Episode] = []
+        for _, group in itertools.groupby(zip(prompts, texts, strict=True), key=lambda row: row[0]):
+            rows, number = [ids for _, ids in group], len(episodes)
+            shared = shared_length(rows)
+            episodes += [Episode(ids[:shared], number, ids[shared:], [0.0] * (len(ids) - shared)) for ids in rows]
+        scores: list[Tensor] = [
+            sequence_scores(self.model, Rollouts.of(episodes[cut], self.model.norm.weight.device))
+            for cut in micro_batches(list(map(len, texts)), range(len(texts)), self.micro_batch_tokens)
+        ]
+        return [score for part in scores for score in part.tolist()]
+
+
+def shared_length(texts: Sequence[list[int]]) -> int:
+    """How many tokens they all begin with, which are then computed once. Each keeps at least one of its own."""
+    columns = list(zip(*texts, strict=False))
+    return next((i for i, column in enumerate(columns) if len(set(column)) > 1), len(columns) - 1)
