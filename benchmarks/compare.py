@@ -25,6 +25,7 @@ from nanorl.run.folder import read_log
 
 ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}
+PROMPTS = {"addition": 64, "sorting": 16}  # a step, for every algorithm
 SEEDS = 5
 STUDENTS_T = 2.776  # a 95% interval for the mean of five
 
@@ -61,6 +62,7 @@ def measure(tasks: list[str], algorithms: list[str], work: Path) -> list[Point]:
         for seed in range(SEEDS):
             start = work / f"{task}-{seed}"
             shared = {"task": task, "seed": seed, "quiet": True, "eval_greedy": False, "eval_problems": 500}
+            shared |= {"prompts_per_step": PROMPTS[task]}
             starts.append(nanorl.Config(**shared, steps=0, out=start))
             for algo in algorithms:
                 out = f"{start}-{Path(algo).stem}"

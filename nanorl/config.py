@@ -15,7 +15,7 @@ from nanorl.tasks import catalog, rewards
 
 # --resume lets these change. They alter how a run is computed or watched, not what it learns.
 FREE_ON_RESUME = (
-    *("steps", "token_budget", "out", "resume", "dry_run", "recipe"),
+    *("steps", "token_budget", "out", "resume", "dry_run"),
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
     *("save_every", "keep_checkpoints", "eval_every", "quiet"),
@@ -101,7 +101,7 @@ class Config(Hyperparameters):
 
     def __init__(self, **settings: Any) -> None:
         given = _absolute(checked(Config, settings), Path.cwd())
-        if given.get("recipe"):
+        if given.get("recipe") and not given.get("resume"):  # a saved run has its recipe in it, and the flags on top
             given = _recipe(given["recipe"]) | given
         for name, value in (_resumed(given) if given.get("resume") else _with_defaults(given)).items():
             object.__setattr__(self, name, value)
@@ -155,7 +155,7 @@ def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return {
         **{field.name: field.default for field in fields(Config)},
         **checked(Config, load_algorithm(algo).defaults),
-        **({} if given.get("model") else tiny.defaults(algo)),
+        **({} if given.get("model") else tiny.defaults(algo, task)),
         **catalog.defaults(task),
         **given,
         "task": task,

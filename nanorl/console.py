@@ -2,6 +2,8 @@
 
 import os
 import sys
+from contextlib import suppress
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -23,15 +25,19 @@ def speaks() -> bool:
 
 
 def say(text: str) -> None:
-    if speaks():
-        tqdm.write(text)
-        sys.stdout.flush()
+    _write(text, sys.stdout)
 
 
 def note(text: str) -> None:
     """On standard error, so that it never lands in the middle of --json output."""
+    _write(text, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
     if speaks():
-        tqdm.write(text, file=sys.stderr)
+        with suppress(OSError):  # a run must still be able to save when its terminal or pipe has gone
+            tqdm.write(text, file=stream)
+            stream.flush()
 
 
 def warn(text: str) -> None:

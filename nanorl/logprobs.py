@@ -16,6 +16,7 @@ from nanorl.packing import Packing
 from nanorl.rollouts import Rollouts
 
 CHUNK_LOGITS = 2**24  # how many logits exist at once
+GPU_CHUNK_LOGITS = 2**27  # each chunk also reads the whole output matrix, which on a GPU would dwarf a small one
 
 
 def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -64,7 +65,7 @@ class _ChunkedProjection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) -> Any:
         forward, ctx.logits_gradient = fused_or(softmax_forward, softmax_backward, hidden.device)
-        size = max(1, CHUNK_LOGITS // len(weight))
+        size = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS) // len(weight))
         ctx.chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         logp, entropy, log_z = (precise(hidden.new_empty(len(hidden))) for _ in range(3))
         for c in ctx.chunks:

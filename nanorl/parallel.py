@@ -45,8 +45,10 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     alone: dict[str, Any] = {} if several else {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
     dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
+    leave = dist.distributed_c10d._abort_process_group if device.type == "cuda" else dist.destroy_process_group
     try:
         yield
+        leave = dist.destroy_process_group  # NCCL's polite exit waits for the others, so after an error it would hang
     except RuntimeError as error:
         signs = ("Connection closed by peer", "Connection reset by peer", "Timed out waiting", "Broken pipe")
         if not isinstance(error, dist.DistError) and not any(sign in str(error) for sign in signs):
@@ -56,7 +58,7 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
             f"{timeout_minutes:g}. Whole checkpoints are kept; go on with --resume.\n({error})"
         ) from error
     finally:
-        dist.destroy_process_group()
+        leave()
 
 
 def share(count: int, of_rank: int | None = None) -> range:

@@ -50,10 +50,11 @@ def sample(config: SampleConfig) -> None:
         raise UserError("give --model: a hub name, a model folder or a run folder.")
     if (config.prompt is None) == (not config.task and not config.data):
         raise UserError("give either a prompt to continue, or --task or --data to evaluate on.")
-    if config.prompt is None:
-        _evaluate(config, config.model)
-    else:
-        _continue(config, Pretrained(config.model), config.prompt)
+    with hardware.out_of_memory_says("Lower --sampler-rows or --max-new-tokens, or try --dtype bfloat16."):
+        if config.prompt is None:
+            _evaluate(config, config.model)
+        else:
+            _continue(config, Pretrained(config.model), config.prompt)
 
 
 def _load(

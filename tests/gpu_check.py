@@ -113,7 +113,7 @@ class Checks:
         return f"{ranks} rank(s)" + (", so nothing was sharded" if ranks == 1 and not offload else "")
 
     def kernel_speed(self):
-        logits = torch.randn(110 if self.gpu else 2, self.vocab, device=self.device, dtype=torch.bfloat16)  # a chunk
+        logits = torch.randn(880 if self.gpu else 2, self.vocab, device=self.device, dtype=torch.bfloat16)  # a chunk
 
         def seconds(passes):
             began = time.perf_counter()
@@ -129,8 +129,14 @@ class Checks:
     def step_speed(self):
         shape = HALF_A_BILLION if self.gpu else {}
         sizes = {"prompts_per_step": 16, "group_size": 8, "max_new_tokens": 128} if self.gpu else {}
+        dtype = (
+            "bfloat16" if hardware.fast_at_bf16(self.device) else "float32"
+        )  # random weights would fail auto's probe
         model = random_model(self.scratch / "large", **shape, eos_token_id=None)
-        words = flags(**self.settings(model=model, dtype="auto", lr=1e-6, **sizes), out=self.scratch / "speed")
+        words = flags(
+            **self.settings(model=model, dtype=dtype, micro_batch_tokens=2048, lr=1e-6, **sizes),
+            out=self.scratch / "speed",
+        )
         said = run(sys.executable, "train.py", *words, "--dry-run").stdout
         run(sys.executable, "train.py", *words)  # in its own process, so that the peak is its own
         last = list(folder.read_log(self.scratch / "speed" / "metrics.jsonl"))[-1]

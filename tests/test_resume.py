@@ -1,15 +1,20 @@
 """A run that is stopped in any way, and resumed, is the unbroken run."""
 
+import itertools
+import os
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
+import torch
 
-from nanorl import UserError
+from nanorl import Config, TrainingStopped, UserError
 from nanorl.files import read_json, write_json
 from nanorl.pretrained import Pretrained
 from nanorl.run import folder
+from nanorl.tasks import environment
 from tests.support import (
     QUICK,
     REWARDS,
@@ -105,6 +110,46 @@ def test_a_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
     assert_identical_runs(resume(out), unbroken)
     rows = metrics(resume(out, steps=9, micro_batch_tokens=20, eval_every=0))
     assert rows[:8] == metrics(unbroken) and [row["step"] for row in rows[8:]] == [8, 9]
+
+
+def test_a_stopped_run_that_is_ended_where_it_stands_gets_its_last_evaluation(settings, unbroken, tmp_path):
+    stop_during(5, tmp_path, settings)
+    *before, last = metrics(resume(tmp_path, steps=4))
+    assert before == metrics(unbroken)[:4] and last.items() > metrics(unbroken)[4].items() and "eval/reward" in last
+
+
+def test_ctrl_c_saves_even_if_it_has_ended_the_pipe_that_we_write_to(settings, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "train.py", *flags(**settings, out=tmp_path)]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"SABOTAGE": "0 3 SIGINT"}, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert (tmp_path / "checkpoints" / "step-3" / "manifest.json").is_file()
+
+
+def test_a_gpu_that_runs_out_of_memory_while_sampling_saves_first(model, tmp_path, monkeypatch):
+    generate, calls = environment.generate, itertools.count()
+
+    def failing(*arguments, **sampling):
+        if next(calls) == 3:
+            raise torch.OutOfMemoryError
+        return generate(*arguments, **sampling)
+
+    monkeypatch.setattr(environment, "generate", failing)
+    with pytest.raises(TrainingStopped, match=r"out of memory while sampling(.|\n)*saved as of step 2"):
+        train(model, tmp_path)
+
+
+def test_a_template_keeps_its_date_and_a_recipe_does_not_undo_the_flags(tmp_path):
+    model = random_model(tmp_path / "model")
+    (tmp_path / "mine.toml").write_text("steps = 9\nsave-every = 7")
+    out = train(model, tmp_path / "run", recipe=tmp_path / "mine.toml")
+    (model / "chat_template.jinja").write_text("{{ raise_exception(strftime_now('in %Y')) }}")
+    config = Config(out=out, resume=True, recipe=tmp_path / "mine.toml")
+    assert (config.steps, config.save_every) == (3, 7)
+    write_json(out / "config.json", read_json(out / "config.json") | {"began": "1999-01-01T00:00:00"})
+    with pytest.raises(UserError, match="in 1999"):
+        resume(out)
 
 
 def test_what_would_make_it_another_run_is_refused_by_name(tmp_path):

@@ -46,7 +46,7 @@ GRPO = Algorithm(
     weights=sequence_mean,
     token_loss=clipped_loss,
     compares_in_group=True,
-    defaults={**CLIP_DEFAULTS, "kl_in": "loss", "kl_estimator": "k3"},
+    defaults={**CLIP_DEFAULTS, "epochs": 1, "mini_batches": 4, "kl_in": "loss", "kl_estimator": "k3"},
 )
 DR_GRPO = replace(
     GRPO, advantages=lambda batch, hp: batch.per_token(centred(batch.total_reward())), weights=constant_mean

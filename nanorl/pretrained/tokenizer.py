@@ -24,7 +24,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tokenizer = self._load()
-        self._began = datetime.now()  # a template's date stays put while we run
+        self.today = datetime.now()  # a template may print the date, which must stay put for a whole run
 
         def optional(name: str) -> dict[str, Any]:
             return read_json(folder / name) if (folder / name).is_file() else {}
@@ -138,7 +138,7 @@ class Tokenizer:
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.globals |= {"raise_exception": raise_exception, "strftime_now": self._began.strftime}
+        environment.globals |= {"raise_exception": raise_exception, "strftime_now": self.today.strftime}
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML
         # {% generation %} only labels the assistant's text for transformers, so it becomes a plain block.
         source = re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", self._template_text or "")

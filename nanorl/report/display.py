@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,8 @@ class Display:
     def step(self, row: dict[str, Any], attempts: Sequence[Attempt]) -> None:
         name = "reward" if "reward" in row else "loss"
         self.bar.set_postfix_str(f"{name} {row.get(name, math.nan):.3f}", refresh=False)
-        self.bar.update()
+        with suppress(OSError):  # as in console.say
+            self.bar.update()
         if row["updates_skipped"]:
             warn(
                 f"step {row['step']}: skipped {row['updates_skipped']} update(s) whose loss or gradient was not finite."

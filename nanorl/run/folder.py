@@ -95,6 +95,12 @@ def rewind_logs(folder: Path, last_step: int) -> None:
             append(draft, itertools.takewhile(lambda row: row["step"] <= last_step, read_log(folder / name)))
 
 
+def unevaluated(folder: Path, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+    """A step's metrics and samples, if they were logged without an evaluation."""
+    rows, samples = ([row for row in read_log(folder / name) if row["step"] == step] for name in LOGS)
+    return (rows[0], samples) if rows and "eval/problems" not in rows[0] else None
+
+
 def flush_logs(folder: Path) -> None:
     for name in LOGS:
         flush(folder / name)

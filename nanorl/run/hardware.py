@@ -1,14 +1,17 @@
 """Choosing a device and a dtype, and what is known about the machine."""
 
+import math
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from nanorl import parallel
-from nanorl.console import UserError, note
+from nanorl.console import TrainingStopped, UserError, note
 from nanorl.learner import build
 from nanorl.logprobs import token_logprobs, token_values
 from nanorl.model import Architecture
@@ -52,6 +55,7 @@ def choose_device(name: str, arch: Architecture) -> torch.device:
             f"{torch.cuda.device_count()}. Use --device cpu, or fewer ranks."
         )
     torch.cuda.set_device(first + local_rank)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every token
     return torch.device("cuda", first + local_rank)
 
 
@@ -67,6 +71,9 @@ def choose_dtype(name: str, model: Pretrained, device: torch.device) -> torch.dt
         return getattr(torch, name)
     if model.arch.width < _SMALL_WIDTH or not all(parallel.gather(lambda: fast_at_bf16(device))):
         return torch.float32
+    float32_bytes = 4 * sum(shape.numel() for shape in model.shapes.values()) / parallel.size()
+    if any(parallel.gather(lambda: float32_bytes > 0.8 * (capacity(device) or math.inf))):
+        return torch.bfloat16  # there is no room to compare, nor to run in float32
     error = max(parallel.gather(bf16_error(model, device).item))
     if error <= _BF16_TOLERANCE:
         return torch.bfloat16
@@ -106,6 +113,18 @@ def peak_memory(device: torch.device) -> int | None:
     except ImportError:  # Windows
         return None
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts in bytes
+
+
+@contextmanager
+def out_of_memory_says(advice: str) -> Iterator[None]:
+    """Only CUDA has an exception of its own for this. The other allocators say it in words."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        words = re.search("out of memory|not enough memory|can't allocate memory|ALLOC_FAILED", str(error))
+        if words or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise TrainingStopped(f"out of memory. {advice}") from error
+        raise
 
 
 def capacity(device: torch.device) -> int | None:

@@ -4,10 +4,9 @@ import platform
 import tempfile
 from contextlib import ExitStack
 from dataclasses import asdict
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-
-import torch
 
 from nanorl import parallel
 from nanorl.config import Config
@@ -39,7 +38,10 @@ def train(config: Config) -> Path | None:
         device = hardware.choose_device(config.device, source.arch)
         offloads = config.offload_optimizer or config.offload_reference
         stack.enter_context(parallel.process_group(device, config.timeout_minutes, even_alone=offloads))
-        inputs = Inputs.of(config, task, rewards, source, device)
+        if config.resume and config.out:
+            source.tokenizer.today = datetime.fromisoformat(folder.saved_config(Path(config.out))["began"])
+        with hardware.out_of_memory_says("Use a smaller --model or --reward, or name the --dtype."):
+            inputs = Inputs.of(config, task, rewards, source, device)
         say(inputs.headline())
         if config.dry_run:
             inputs.dry_run()
@@ -48,6 +50,7 @@ def train(config: Config) -> Path | None:
         if capacity and inputs.estimate.total > capacity:
             warn(inputs.estimate.describe(capacity))
 
+        stack.enter_context(hardware.out_of_memory_says(f"{inputs.estimate.advice} --resume accepts new memory flags."))
         try:
             out = parallel.on_first_rank(lambda: _claim(inputs, stack))
             if not all(parallel.gather((out / "config.json").is_file)):
@@ -56,11 +59,6 @@ def train(config: Config) -> Path | None:
                 parallel.on_first_rank(lambda: _warm_up(inputs, out / "start"))
                 source = Pretrained(out / "start")
             (RewardRun if config.algo == "reward" else Run)(inputs, source, out).to_the_end()
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                advice = inputs.estimate.advice
-                raise TrainingStopped(f"out of memory. {advice} --resume accepts new memory flags.") from error
-            raise
         except OSError as error:
             raise TrainingStopped(
                 f"{error}. Whole checkpoints are kept. Make room or repair the disk, then go on with --resume."
@@ -87,6 +85,7 @@ def _claim(inputs: Inputs, stack: ExitStack) -> Path:
     versions = {"nanorl": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "tokenizers", "safetensors")}
     saved = {"format_version": folder.FORMAT_VERSION, "versions": versions, "fingerprints": fingerprints}
+    saved |= {"began": inputs.source.tokenizer.today.isoformat(timespec="seconds")}
     write_json(out / "config.json", saved | {"settings": asdict(config) | {"resume": False}})
     return out
 

@@ -6,7 +6,7 @@ import torch
 
 from nanorl.algorithms import load_algorithm
 from nanorl.config import Config
-from nanorl.logprobs import CHUNK_LOGITS
+from nanorl.logprobs import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.model import Architecture, Transformer
 
 GB = 10**9
@@ -95,7 +95,8 @@ def estimate(
     layer = tokens * _layer_activations(arch, itemsize) + (rows * length - tokens) * attention
     activations = layer + arch.layers * (4 * arch.width * tokens if config.activation_checkpointing else layer)
     output = arch.vocab * arch.width
-    logits = 4 * 4 * min(CHUNK_LOGITS, tokens * arch.vocab) + (4 + itemsize) * output
+    per_logit, chunk = (3 * itemsize, GPU_CHUNK_LOGITS) if gpu else (16, CHUNK_LOGITS)  # the kernels need no copies
+    logits = per_logit * min(chunk, tokens * arch.vocab) + (4 + itemsize) * output
     gathered = sharded * (itemsize + 4) * (output * (1 if arch.tied else 2) + 2 * count / arch.layers)
 
     flying = min(sampler_rows, max(prompts * group, -(-config.eval_problems // ranks) * config.eval_samples))

@@ -11,7 +11,7 @@ from torch import Tensor
 from nanorl import parallel
 from nanorl.algorithms import load_algorithm
 from nanorl.config import Config
-from nanorl.console import UserError, flag, printable, say
+from nanorl.console import UserError, flag, printable, say, warn
 from nanorl.learner import Learner, Weights, build
 from nanorl.loop import Trainer
 from nanorl.model import Architecture
@@ -84,6 +84,8 @@ class Inputs:
         config: Config, task: Task, rewards: tuple[list[Reward], list[str]], source: Pretrained, device: torch.device
     ) -> "Inputs":
         limit = prompt_limit(source.arch, config.max_prompt_tokens, config.max_new_tokens)
+        if config.algo in ("reinforce", "rloo", "remax") and config.epochs * config.mini_batches > 1:
+            warn(f"{config.algo} has no ratio, so every update of a batch after the first is off policy and biased.")
         imitated = config.max_new_tokens if config.algo == "sft" else 0
         raw = config.raw or (config.algo == "reward" and any(problem.raw for problem in task.train))
         critic = open_reward_model(config.critic, "--critic") if config.critic else None
@@ -118,7 +120,8 @@ class Inputs:
         return Inputs(config, source, device, dtype, train, held_out, environment, estimate, raw, critic)
 
     def data_fingerprint(self) -> int:
-        rows = [(q.problem.prompt, q.problem.answer, q.problem.demonstration, q.problem.columns) for q in self.train]
+        problems = [question.problem for question in self.train + self.held_out]
+        rows = [(p.prompt, p.answer, p.demonstration, p.columns) for p in problems]
         return zlib.crc32(json.dumps(rows, sort_keys=True).encode())
 
     def headline(self) -> str:

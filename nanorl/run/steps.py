@@ -1,7 +1,9 @@
 """The steps of a run: train, evaluate, log and save, until the end or until something stops it."""
 
 import math
+import os
 import shlex
+import subprocess
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -80,11 +82,13 @@ class Run:
                     solved = self._take_step()
                     self._finish_step(last := solved or self._at_the_end())
             except (UserError, TrainingStopped) as error:
+                advice = "Its checkpoints are kept, but resuming would repeat this."
                 if not isinstance(error, _Diverged):
                     self._save()
+                    quote = shlex.join if os.name == "posix" else subprocess.list2cmdline
+                    advice = f"Go on with {quote(['--out', str(self.out), '--resume'])}"
                 parallel.on_first_rank(self._draw)
-                command = f"--out {shlex.quote(str(self.out))} --resume"
-                error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. Go on with {command}",)
+                error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. {advice}",)
                 raise
             self._save()
         self._export()
@@ -122,7 +126,7 @@ class Run:
             if row["updates_skipped"]:
                 self._log()
                 raise _Diverged(
-                    f"the loss or its gradient was not finite for {PATIENCE} steps in a row. Try a lower --lr."
+                    f"the loss or its gradient was not finite for {PATIENCE} steps. Start again with a lower --lr."
                 )
             if not all(attempt.correct for attempt in sampled):
                 self._finish_step(last=True)
@@ -161,14 +165,20 @@ class Run:
             return as_batch(sampled[-len(places) :], self.inputs.device)
         with self.trainer.clock("sample"):
             model = self.trainer.policy.unsharded()
-        attempts = self.environment.attempt(model, questions, places, f"{config.seed}/train", samples=config.group_size)
+        attempts = self._attempt(model, questions, places, f"{config.seed}/train", samples=config.group_size)
         sampled += attempts
         batch = as_batch(attempts, self.inputs.device)
         if self.trainer.algorithm.greedy_baseline:
-            greedy += self.environment.attempt(model, questions, places, "", temperature=0)
+            greedy += self._attempt(model, questions, places, "", temperature=0)
             scores = as_batch(greedy[-len(places) :], self.inputs.device).score
             batch = replace(batch, greedy_score=scores.repeat_interleave(config.group_size))
         return batch
+
+    def _attempt(self, *arguments: Any, **sampling: Any) -> list[Attempt]:
+        try:
+            return self.environment.attempt(*arguments, **sampling)
+        except torch.OutOfMemoryError as error:  # every rank has it, and no update is half done, so we can save
+            raise TrainingStopped(f"out of memory while sampling. {self.inputs.estimate.advice}") from error
 
     def _finish_step(self, last: bool) -> None:
         config, step = self.config, self.state.step
@@ -185,12 +195,10 @@ class Run:
         config, questions, began = self.config, self.inputs.held_out, time.perf_counter()
         model, places = self.trainer.policy.unsharded(), range(len(questions))
         # The same random numbers at every step, so that a change in the figures is a change in the model.
-        attempts = self.environment.attempt(
-            model, questions, places, f"{config.seed}/eval", samples=config.eval_samples
-        )
+        attempts = self._attempt(model, questions, places, f"{config.seed}/eval", samples=config.eval_samples)
         figures = summarise(attempts)
         if config.eval_greedy and "accuracy" in figures:
-            greedy = self.environment.attempt(model, questions, places, "", temperature=0)
+            greedy = self._attempt(model, questions, places, "", temperature=0)
             figures["greedy_accuracy"] = summarise(greedy)["accuracy"]
         if config.algo == "sft":
             batch = as_batch(demonstrations(questions, places), self.inputs.device)
@@ -234,6 +242,9 @@ class Run:
             for role, steps in state.pop("optimizer_steps").items():
                 self.learners[role].changed(steps)
             self.state, self.saved_step = State(**state), state["step"]
+            if self._at_the_end() and not self.state.unlogged:  # cut short by a new --steps, so evaluate it now
+                unlogged = parallel.on_first_rank(lambda: folder.unevaluated(self.out, self.state.step))
+                self.state = replace(self.state, unlogged=unlogged)
         say(f"resuming from step {self.state.step}" + ("" if checkpoint else ": no checkpoint had been saved"))
 
     def _export(self) -> None:

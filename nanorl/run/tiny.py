@@ -37,13 +37,16 @@ _WARM_UP_ROWS = 64
 _WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
 
 
-def defaults(algo: str) -> dict[str, Any]:
+def defaults(algo: str, task: str | None) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
     shared: dict[str, Any] = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
-    shared |= {"steps": 250, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.1}
-    if algo == "reward":
-        shared |= {"start_accuracy": 0.0}  # it starts from random weights, since it will never write
-    return shared | ({"lr": 2e-3, "prompts_per_step": 64} if algo == "sft" else {"lr": 1e-3, "prompts_per_step": 32})
+    shared |= {"steps": 230, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.3}
+    if algo in ("sft", "reward"):  # a reward model starts from random weights, since it will never write
+        return shared | {"lr": 2e-3, "prompts_per_step": 64} | ({"start_accuracy": 0.0} if algo == "reward" else {})
+    if task == "sorting":  # a long answer needs every letter right, and larger steps lose that
+        return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
+    # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
+    return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": 64 if algo in ("ppo", "dapo") else 128}
 
 
 def create(folder: Path) -> Pretrained:
@@ -72,8 +75,8 @@ def warm_up(
             return torch.ones(shape, device=cpu)
         return 0.1 * torch.randn(shape, generator=generator, device=cpu)
 
-    # With a slow ramp and strong decay it finds the rule for the last digit early. Without them it often gets its
-    # one in five by guessing nearby numbers, and RL then stalls near 60%.
+    # With a slow ramp and strong decay it finds the rule for the last digit early. Without them it may get its
+    # one in five by guessing nearby numbers, and RL then stalls.
     learner = Learner(blank.arch, random_weight, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
     steps, tokens, reached = 0, 0, 0.0
     while questions and accuracy and tokens < _WARM_UP_TOKENS:

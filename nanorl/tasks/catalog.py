@@ -13,7 +13,7 @@ _GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "wor
 # What each built-in task sets, unless a recipe or a flag says otherwise.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "addition": {"max_new_tokens": 6},
-    "sorting": {"max_new_tokens": 32, "lr": 3e-4, "prompts_per_step": 16, "steps": 100},
+    "sorting": {"max_new_tokens": 32},
     "word-problems": {
         "max_new_tokens": 20,
         "temperature": 0.7,
@@ -47,10 +47,10 @@ def load_task(task: str | None, data: str | None, eval_data: str | None, hold_ou
     if path.is_dir():
         eval_path = eval_path or (path / "test.jsonl" if (path / "test.jsonl").is_file() else None)
         path = path / "train.jsonl"
-    train = read_problems(path)
     if not hold_out:
-        return Task([], read_problems(eval_path) if eval_path else train)
+        return Task([], read_problems(eval_path or path))
 
+    train = read_problems(path)
     prompts = dict.fromkeys(problem.key for problem in train)
     if len(prompts) < len(train) and train[0].rejected is None:  # a prompt often has several pairs
         warn(f"{path.name} has {len(train):,} rows but only {len(prompts):,} different prompts.")

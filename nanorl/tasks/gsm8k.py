@@ -34,8 +34,11 @@ def download() -> Path:
             raise UserError(f"cannot download {URL}/{name}: {error}. {remedy}") from None
         if hashlib.sha256(content).hexdigest() != checksum:
             raise UserError(f"{URL}/{name} arrived with the wrong checksum. {remedy}")
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # several ranks may be doing this at once
-        draft.write_bytes(content)
-        draft.replace(path)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")  # several ranks may be doing this at once
+            draft.write_bytes(content)
+            draft.replace(path)
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror}. Set NANORL_CACHE to another place.") from None
     return folder

@@ -76,7 +76,7 @@ def runs(model, tmp_path_factory):
 
     for settings in jobs(1):
         train(**settings | {"offload_optimizer": False, "offload_reference": False, "activation_checkpointing": False})
-    bf16 = COMMON | {"model": model, "dtype": "bfloat16", "mini_batches": 1}
+    bf16 = COMMON | {"model": model, "dtype": "bfloat16", "epochs": 2, "mini_batches": 1}
     train(**bf16, out=root / "1" / "bf16")
     on_ranks(2, [*jobs(2), cases["ppo"] | {"steps": 2, "out": root / "half"}, bf16 | {"out": root / "2" / "bf16"}])
     resume(shutil.copytree(root / "half", root / "1" / "resumed"), steps=4)
