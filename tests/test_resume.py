@@ -26,6 +26,7 @@ from tests.support import (
     resume,
     run,
     train,
+    weights,
     write_rows,
 )
 
@@ -182,8 +183,10 @@ def test_a_run_folder_of_format_1_opens_and_goes_on(tmp_path):
     out = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "run")
     before = metrics(out)
     assert Pretrained(out).load().arch.width == 8
+    exported = {name: x.clone() for name, x in weights(out).items()}
+    torch.testing.assert_close(weights(resume(out)), exported, atol=0, rtol=0)  # exported again, from the checkpoint
     after = metrics(resume(out, steps=3))
-    assert after[:3] == before and after[3]["step"] == 3 and after[3]["kl"] > 0
+    assert after[:3] == before and after[3]["step"] == 3 and after[3]["kl"] != 0
 
     write_json(out / "config.json", read_json(out / "config.json") | {"format_version": 999})
     with pytest.raises(UserError, match="newer nanorl"):

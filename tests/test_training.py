@@ -48,7 +48,8 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
 
 @pytest.mark.parametrize("algo", [*RL_ALGORITHMS, str(ROOT / "examples" / "gspo.py")], ids=lambda name: name[-9:])
 def test_every_algorithm_learns(algo, model, tmp_path):
-    rows = metrics(train(model, tmp_path, algo=algo, steps=25, lr=1e-2, prompts_per_step=8, eval_problems=200))
+    settings = {"reward": f"{REWARDS}:starts_odd", "steps": 25, "lr": 2e-2, "prompts_per_step": 16}
+    rows = metrics(train(model, tmp_path, algo=algo, **settings, eval_problems=200))
     assert rows[-1]["eval/reward"] > rows[0]["eval/reward"] + 0.2
 
 
