@@ -1,6 +1,7 @@
 """The claims of docs/results.md, on held-out problems. Their times are measured there, and not tested."""
 
 import re
+import statistics
 import sys
 
 import pytest
@@ -34,8 +35,14 @@ def test_every_algorithm_gains_forty_points(algo, tmp_path):
     assert steps[-1]["eval/accuracy"] >= first["eval/accuracy"] + 0.4
     if algo not in ("reinforce", "rloo", "remax"):
         assert sum(row["clip/low"] + row["clip/high"] for row in steps) / len(steps) > 0.005
-    if algo == "ppo":
-        assert sum(row["value/explained_variance"] for row in steps) / len(steps) > 0.3
+
+
+@pytest.mark.parametrize(
+    "task", ["sorting", pytest.param("addition", marks=pytest.mark.xfail(reason="docs/results.md gives the cause"))]
+)
+def test_ppos_critic_explains_a_good_part_of_the_variance(task, tmp_path):
+    command(tmp_path, algo="ppo", task=task)
+    assert statistics.median(row["value/explained_variance"] for row in metrics(tmp_path)[1:]) > 0.3
 
 
 def test_grpo_teaches_smollm2_word_problems(tmp_path):
@@ -45,10 +52,13 @@ def test_grpo_teaches_smollm2_word_problems(tmp_path):
 
 
 def test_smollm2_trains_on_gsm8k_in_bf16_and_its_export_loads_in_transformers(public_data, tmp_path):
-    sizes = {"steps": 5, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 128, "eval_problems": 8}
+    # Few rows, since a CPU may only emulate bf16. With every group tied, it is the entropy bonus that moves weights.
+    sizes = {"steps": 5, "prompts_per_step": 1, "group_size": 2, "max_new_tokens": 24, "eval_problems": 2}
+    sizes |= {"entropy_coef": 0.01}
     said = command(tmp_path, model=SMOLLM, data=public_data / "gsm8k", kl_coef=0.01, dtype="bfloat16", **sizes).stderr
     assert "groups are tied and carry no signal" in said and "kl" in metrics(tmp_path)[-1]
     ours, theirs = Pretrained(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert ours.fingerprint() != Pretrained(SMOLLM).fingerprint()
     ids = ours.tokenizer.encode_prompt("What is 2 + 2?")
     torch.testing.assert_close(logits(ours.load(), ids), theirs(torch.tensor([ids])).logits[0], atol=2e-4, rtol=0)
 

@@ -110,7 +110,7 @@ def test_a_file_from_windows_keeps_every_row_and_its_text(encoding, tmp_path):
         (b'["a"]', "line 2 is not an object"),
         (b'{"prompt": " "}', "line 2 has an empty prompt"),
         (b'{"prompt": [1]}', "line 2: expected text"),
-        (b'{"title": "a", "body": "b"}', r"line 2 has no prompt. Its columns are \['title', 'body'\]"),
+        (b'{"title": "a", "body": "b"}', r"line 2 has no prompt. Its filled columns are \['title', 'body'\]"),
     ],
     ids=range(8),
 )

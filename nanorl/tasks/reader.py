@@ -59,7 +59,8 @@ def _problem(row: dict[str, Any], origin: str) -> Problem:
     prompt, answer, demonstration = column(_PROMPT), column(_ANSWER), column(_DEMONSTRATION)
     if prompt is None:
         raise UserError(
-            f"{origin} has no prompt. Its columns are {list(row)}; name one of them {' or '.join(_PROMPT)}."
+            f"{origin} has no prompt. Its filled columns are {[name for name in row if row[name] is not None]}; "
+            f"name one of them {' or '.join(_PROMPT)}."
         )
     if not isinstance(prompt, str):
         prompt = _messages(prompt, origin)
