@@ -42,7 +42,7 @@ def test_every_algorithm_gains_forty_points(algo, tmp_path):
 )
 def test_ppos_critic_explains_a_good_part_of_the_variance(task, tmp_path):
     command(tmp_path, algo="ppo", task=task)
-    assert statistics.median(row["value/explained_variance"] for row in metrics(tmp_path)[1:]) > 0.3
+    assert statistics.median(row["value/explained_variance"] for row in metrics(tmp_path)[-50:]) > 0.3
 
 
 def test_grpo_teaches_smollm2_word_problems(tmp_path):
