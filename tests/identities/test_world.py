@@ -29,10 +29,13 @@ def test_the_sampler_draws_them_with_those_probabilities():
     assert ((drawn.bincount(minlength=15) - expected) ** 2 / expected).sum() < 36.1  # chi-squared(14) at 0.999
 
 
+@pytest.mark.parametrize("kl_in", ["reward", "loss"])  # only the first has a separate pass for the old log-probs
 @pytest.mark.parametrize("name", ["reinforce", "rloo", "grpo", "dr-grpo", "dapo"])
-def test_the_trainer_steps_along_the_estimate_that_these_tests_enumerate(name):
+def test_the_trainer_steps_along_the_estimate_that_these_tests_enumerate(name, kl_in):
     world, reference, picked = World(), World(transformer(seed=2)), torch.tensor([0, 2, 6])
-    hp = Hyperparameters(prompts_per_step=1, group_size=3, kl_coef=0.1, micro_batch_tokens=4)
+    hp = Hyperparameters(
+        prompts_per_step=1, group_size=3, kl_coef=0.1, kl_in=kl_in, kl_estimator="k2", micro_batch_tokens=4
+    )
     policy = Learner(ARCH, world.model.get_parameter, torch.device("cpu"), torch.float64, lr=0, max_grad_norm=0)
     seen = []
     policy.optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.flatten() for p in policy.model.parameters()))
