@@ -84,7 +84,7 @@ def optimise(
     start: Transformer, reward: Callable[[Rollouts], Tensor], beta: float, seed: int, steps: int
 ) -> list[Point]:
     hp = Hyperparameters(prompts_per_step=1, group_size=64, baseline="batch-mean", kl_coef=beta)
-    trainer = Trainer(REINFORCE, hp, Learner(ARCH, start.get_parameter, CPU, lr=1e-3), start if beta else None)
+    trainer = Trainer(REINFORCE, hp, Learner(ARCH, start.get_parameter, CPU, lr=3e-4), start if beta else None)
     policy, batches, points = trainer.policy.model, itertools.count(), []
 
     def sample() -> Rollouts:

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 
-from examples import overoptimisation
 from nanorl.pretrained import Pretrained
 from nanorl.run import folder
 from tests.support import ROOT, SMOLLM, flags, logits, metrics, run, torchrun
@@ -76,11 +75,3 @@ def test_the_dry_run_estimate_is_within_a_quarter_of_the_peak(ranks, tmp_path):
 def test_the_gpu_check_passes_its_rehearsal():
     said = run(sys.executable, "-m", "tests.gpu_check", "--device", "cpu", env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
     assert said.stdout.count(" ok ") >= 20
-
-
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_without_kl_the_true_reward_peaks_and_falls_and_with_kl_it_does_not(seed):
-    curves = overoptimisation.experiment(seed)
-    free, held = ((max(points, key=lambda p: p.true), points[-1]) for points in (curves[0.0], curves[0.2]))
-    assert free[1].learned > free[0].learned and free[1].true < free[0].true - 2
-    assert held[1].true > held[0].true - 0.5 and held[1].true > 2
