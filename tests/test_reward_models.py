@@ -164,10 +164,10 @@ def test_a_reward_run_resumes_exactly_and_draws_its_curves(model, pairs, tmp_pat
     assert (tmp_path / "a" / "curves.png").is_file()
 
 
-@pytest.mark.parametrize("algo", ["ppo", "rejection"])
-def test_a_policy_learns_from_it_beside_a_function(algo, judge, model, tmp_path):
+@pytest.mark.parametrize(("algo", "steps"), [("ppo", 40), ("rejection", 100)])
+def test_a_policy_learns_from_it_beside_a_function(algo, steps, judge, model, tmp_path):
     settings = {
-        "steps": 40,
+        "steps": steps,
         "lr": 3e-2,
         "prompts_per_step": 12,
         "group_size": 8,
@@ -177,7 +177,7 @@ def test_a_policy_learns_from_it_beside_a_function(algo, judge, model, tmp_path)
     critic = {"critic": judge} if algo == "ppo" else {}
     train(model, tmp_path, algo=algo, reward=[f"{judge}@0.5", f"{REWARDS}:zero"], **settings, **critic)
     ended = [row for row in samples(tmp_path) if row["split"] == "eval" and row["finished"]]
-    before, after = (fmean(row["rewards"]["model"] for row in ended if row["step"] == step) for step in (0, 40))
+    before, after = (fmean(row["rewards"]["model"] for row in ended if row["step"] == step) for step in (0, steps))
     assert after > before + 2
     cut_off = [row for row in samples(tmp_path) if not row["finished"]]
     assert cut_off and all((row["rewards"]["model"], row["reward"]) == (-20, -10) for row in cut_off)

@@ -99,14 +99,16 @@ def test_a_users_mistake_is_told_once(model, tmp_path):
 
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments_lose_nothing(model, tmp_path):
-    settings = SETTINGS | {"model": model, "algo": "ppo", "kl_coef": 0.1, "steps": 120, "save_every": 1}
+    settings = SETTINGS | {"model": model, "algo": "ppo", "kl_coef": 0.1, "steps": 70, "save_every": 1}
     run(*torchrun(2), "train.py", *flags(**settings, eval_every=3, out=tmp_path / "unbroken"))
     out, random, reached = tmp_path / "killed", Random(0), 0
     for kill in range(20):
         words = flags(out=out, resume=True) if kill else flags(**settings, eval_every=3, out=out)
         with subprocess.Popen([*torchrun(2), "train.py", *words], cwd=ROOT, stdout=subprocess.PIPE, text=True) as job:
             next(line for line in job.stdout if line.startswith(("resuming", "step 0")))
-            time.sleep(random.uniform(0, 1.5))
+            while job.poll() is None and not (out / "checkpoints" / f"step-{reached + 1}").is_dir():
+                time.sleep(0.01)  # so that the run moves on, however slow the machine
+            time.sleep(random.uniform(0, 0.6))  # about one step and its save
             ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
             for pid in random.sample(ranks, random.choice([1, 2])):
                 os.kill(int(pid), signal.SIGKILL)
@@ -114,6 +116,6 @@ def test_twenty_kills_at_random_moments_lose_nothing(model, tmp_path):
         saved = checkpoints.saved(out / "checkpoints")
         assert max((step for step, _ in saved), default=0) >= reached
         reached = max((step for step, _ in saved), default=0)
-    assert reached > 5
+    assert reached >= 20
     run(*torchrun(2), "train.py", *flags(out=out, resume=True))
     assert_identical_runs(out, tmp_path / "unbroken")
