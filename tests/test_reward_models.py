@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 import tokenizers
@@ -164,10 +164,10 @@ def test_a_reward_run_resumes_exactly_and_draws_its_curves(model, pairs, tmp_pat
     assert (tmp_path / "a" / "curves.png").is_file()
 
 
-@pytest.mark.parametrize(("algo", "steps"), [("ppo", 40), ("rejection", 100)])
-def test_a_policy_learns_from_it_beside_a_function(algo, steps, judge, model, tmp_path):
+@pytest.mark.parametrize("algo", ["ppo", "rejection"])
+def test_a_policy_learns_from_it_beside_a_function(algo, judge, model, tmp_path):
     settings = {
-        "steps": steps,
+        "steps": 40,
         "lr": 3e-2,
         "prompts_per_step": 12,
         "group_size": 8,
@@ -177,8 +177,8 @@ def test_a_policy_learns_from_it_beside_a_function(algo, steps, judge, model, tm
     critic = {"critic": judge} if algo == "ppo" else {}
     train(model, tmp_path, algo=algo, reward=[f"{judge}@0.5", f"{REWARDS}:zero"], **settings, **critic)
     ended = [row for row in samples(tmp_path) if row["split"] == "eval" and row["finished"]]
-    before, after = (fmean(row["rewards"]["model"] for row in ended if row["step"] == step) for step in (0, steps))
-    assert after > before + 2
+    before, after = ([row["rewards"]["model"] for row in ended if row["step"] == step] for step in (0, 40))
+    assert fmean(after) > fmean(before) + 4 * stdev(before) / len(before) ** 0.5  # the model's scale is arbitrary
     cut_off = [row for row in samples(tmp_path) if not row["finished"]]
     assert cut_off and all((row["rewards"]["model"], row["reward"]) == (-20, -10) for row in cut_off)
 
