@@ -21,6 +21,7 @@ FREE_ON_RESUME = (
     *("save_every", "keep_checkpoints", "eval_every", "quiet"),
 )
 _RECIPES = Path(__file__).parent / "recipes"
+_STAGES = ("sft", "reward", "rl")
 _CRITIC = ("gae_lambda", "value_clip", "value_coef", "critic", "critic_lr", "whiten_advantages", "whiten_rewards")
 _CLIP = ("clip_low", "clip_high", "dual_clip")
 _DAPO = ("dynamic_sampling", "max_refills", "overlong_mask", "overlong_buffer", "overlong_penalty")
@@ -48,7 +49,7 @@ class Config(Hyperparameters):
     algo: str = setting("grpo", f"{', '.join(BUILT_IN)}, or your own .py file")
     model: str | None = setting(None, "hub name or folder; without it, a tiny model is made and warmed up")
     task: str | None = setting(None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition")
-    data: str | None = setting(None, "a JSON Lines file, or a folder with train.jsonl and test.jsonl")
+    data: str | None = setting(None, "a JSON Lines or CSV file, or a folder with train.jsonl and test.jsonl")
     eval_data: str | None = setting(None, "held-out problems; without it, a tenth of --data")
     reward: tuple[str, ...] = setting(
         (), "answer (the default), file.py:function or a reward model's folder, then @weight; repeatable"
@@ -102,7 +103,7 @@ class Config(Hyperparameters):
     def __init__(self, **settings: Any) -> None:
         given = _absolute(checked(Config, settings), Path.cwd())
         if given.get("recipe") and not given.get("resume"):  # a saved run has its recipe in it, and the flags on top
-            given = _recipe(given["recipe"]) | given
+            given = _recipe(given["recipe"], given.get("algo")) | given
         for name, value in (_resumed(given) if given.get("resume") else _with_defaults(given)).items():
             object.__setattr__(self, name, value)
         self._check_together()
@@ -132,7 +133,10 @@ class Config(Hyperparameters):
             "--algo sft samples nothing, so it has no use for --importance-cap.": self.algo == "sft"
             and self.importance_cap,
             "--algo reward learns from pairs of answers. Give --data a file with chosen and rejected columns.": (
-                self.algo == "reward" and not self.data
+                self.algo == "reward" and not self.data and self.task not in catalog.PREFERENCES
+            ),
+            f"--task {self.task} {catalog.NEEDS_A_REWARD_MODEL}": (
+                self.task in catalog.PREFERENCES and self.algo not in ("sft", "reward") and not self.reward
             ),
             "--best-k must be below --group-size, or nothing is rejected.": (
                 self.algo == "rejection" and self.best_k >= self.group_size
@@ -174,7 +178,8 @@ def _resumed(given: dict[str, Any]) -> dict[str, Any]:
     return saved | given
 
 
-def _recipe(name: str) -> dict[str, Any]:
+def _recipe(name: str, algo: str | None) -> dict[str, Any]:
+    """Its top-level keys, and over them those of the stage that `algo` belongs to."""
     path = Path(name) if name.endswith(".toml") else _RECIPES / f"{name}.toml"
     if not path.is_file():
         names = ", ".join(sorted(recipe.stem for recipe in _RECIPES.glob("*.toml")))
@@ -182,7 +187,16 @@ def _recipe(name: str) -> dict[str, Any]:
     try:
         content = path.read_bytes()
         table = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-        return _absolute(checked(Config, {key.replace("-", "_"): value for key, value in table.items()}), path.parent)
+        stages = table.pop("stages", {})
+        if not isinstance(stages, dict) or not all(s in _STAGES and isinstance(stages[s], dict) for s in stages):
+            raise UserError("its stages must be the tables [stages.sft], [stages.reward] and [stages.rl].")
+        own, algo = table.get("algo"), algo or table.get("algo")
+        table |= stages.get(algo if algo in _STAGES else "rl", {})
+        settings = checked(Config, {key.replace("-", "_"): value for key, value in table.items()})
+        if algo != own and algo in BUILT_IN:  # under another algorithm, what only the recipe's own can use goes
+            idle = {name for names, users in _USED_ONLY_BY.items() if algo not in users for name in names}
+            settings = {name: value for name, value in settings.items() if name not in idle}
+        return _absolute(settings, path.parent)
     except (OSError, ValueError, UserError) as error:
         raise UserError(f"the recipe {name}: {error}") from None
 

@@ -17,7 +17,7 @@ from nanorl.tasks import catalog
 from nanorl.tasks.environment import Attempt, Environment, Question, encode
 from nanorl.tasks.evaluation import summarise
 from nanorl.tasks.problems import Problem
-from nanorl.tasks.rewards import Reward
+from nanorl.tasks.rewards import Reward, reward_models
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class SampleConfig:
     reward: tuple[str, ...] = setting((), "as in training; repeatable. With a prompt, the best of --samples is shown")
     unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
     eval_problems: int | None = setting(None, "evaluate on at most this many problems", least=1)
-    max_prompt_tokens: int = setting(512, "longer problems are skipped and counted", least=1)
+    max_prompt_tokens: int | None = setting(None, "longer problems are skipped; without it, the task's or 512", least=1)
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "of the weights")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
     sampler_rows: int | None = setting(None, "rows sampled at once; without it, what fits", least=1)
@@ -93,6 +93,8 @@ def _continue(config: SampleConfig, source: Pretrained, text: str) -> None:
     if config.reward:  # best-of-N
         Environment(tokenizer, *rewards, sampling).score(attempts)
         attempts.sort(key=lambda attempt: math.inf if attempt.score is None else -attempt.score)
+        if reward_models(rewards[0]):  # it has not judged the cut-off ones, whatever their fixed score is
+            attempts.sort(key=lambda attempt: not attempt.episode.finished)
     for number, attempt in enumerate(attempts):
         if config.json:
             episode, reward = attempt.episode, {"reward": attempt.score} if config.reward else {}
@@ -120,12 +122,15 @@ class _Streamer:
 
 
 def _evaluate(config: SampleConfig, name: str) -> None:
-    new = config.max_new_tokens or int(catalog.defaults(config.task).get("max_new_tokens", 256))
+    if config.task in catalog.PREFERENCES and not config.reward:
+        raise UserError(f"--task {config.task} {catalog.NEEDS_A_REWARD_MODEL}")
+    defaults = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.defaults(config.task)
+    new = config.max_new_tokens or defaults["max_new_tokens"]
     problems = catalog.load_task(config.task, config.data, None, hold_out=False).held_out
     problems = some_of(problems, config.eval_problems or len(problems))
     rewards = rewards_for(config.reward, problems)
     source = Pretrained(name)
-    limit = prompt_limit(source.arch, config.max_prompt_tokens, new)
+    limit = prompt_limit(source.arch, config.max_prompt_tokens or defaults["max_prompt_tokens"], new)
     questions = encode(problems, source.tokenizer, raw=config.raw, limit=limit)
     model, sampling = _load(config, source, rewards[0], max(len(question.prompt) for question in questions), new)
     environment = Environment(source.tokenizer, *rewards, sampling)

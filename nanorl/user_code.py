@@ -5,10 +5,12 @@ import importlib.util
 import sys
 import traceback
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from nanorl.console import UserError
+from nanorl.console import TrainingStopped, UserError
 
 
 def import_file(path: Path) -> ModuleType:
@@ -37,3 +39,17 @@ def describe(error: Exception) -> str:
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     place = f" ({Path(own[-1].filename).name} line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+@contextmanager
+def blamed_on(path: str) -> Iterator[None]:
+    """An exception that passes through this file becomes a short message, with the line in it."""
+    try:
+        yield
+    except (UserError, TrainingStopped):
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        if not lines:
+            raise
+        raise UserError(f"{path} line {lines[-1]} raised {error!r}. Fix it, and start again or --resume.") from error

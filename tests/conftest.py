@@ -1,6 +1,9 @@
+import http.server
 import importlib.util
 import os
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,3 +38,26 @@ def public_data():
     if not os.environ.get("NANORL_TEST_DATA"):
         pytest.skip("set NANORL_TEST_DATA to a folder with the public data sets: see docs/testing.md")
     return Path(os.environ["NANORL_TEST_DATA"]) / "data"
+
+
+@pytest.fixture
+def publisher(monkeypatch, tmp_path):
+    """A loopback server in the place of a data set's publisher, and an empty cache."""
+    site = SimpleNamespace(files={}, requests=[])
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            site.requests.append(self.path)
+            content = site.files.get(self.path[1:])
+            self.send_response(404 if content is None else 200)
+            self.send_header("Content-Type", "text/html" if content == b"<html>" else "application/octet-stream")
+            self.end_headers()
+            self.wfile.write(content or b"")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        site.url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("NANORL_CACHE", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield site
+        server.shutdown()

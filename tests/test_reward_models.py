@@ -78,6 +78,16 @@ def test_it_learns_held_out_pairs_that_length_does_not_decide(judge):
         ({"prompt": "Hi", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, [USER]),
         ({"prompt": [USER], "chosen": [BAD, USER, GOOD], "rejected": [BAD, USER, BAD]}, [USER, BAD, USER]),
         ({"chosen": [USER, GOOD], "rejected": [USER, BAD]}, [USER]),
+        ({"messages": [USER], "chosen": "Yes", "rejected": "No"}, [USER]),
+        ({"messages": [USER, GOOD], "chosen": "Yes", "rejected": "No"}, [USER]),
+        (
+            {
+                "info": {"post": None, "title": "b", "article": "c"},
+                "summaries": [{"text": "Yes"}, {"text": "No"}],
+                "choice": 0,
+            },
+            "TITLE: b\n\nARTICLE: c\n\nTL;DR:",
+        ),
         ({"chosen": "Human: Hi Assistant:Yes", "rejected": "Human: Hi Assistant:No"}, "Human: Hi Assistant:"),
         ({"chosen": "Yes", "rejected": "No"}, ""),
         (
@@ -111,6 +121,41 @@ def test_ties_and_pairs_made_identical_by_truncation_are_dropped_and_counted(mod
     assert (len(kept.prompt), len(kept.demonstration), kept.rejected[-1]) == (2, 2, 256)  # "pa" is computed once
     said = capsys.readouterr().err
     assert "2 of 4 rows, with a tie" in said and "1 of 4 rows, with answers that are identical once cut" in said
+
+
+def test_a_cut_answer_still_ends_with_the_stop_token_and_is_counted(model, capsys):
+    problem = Problem("p", demonstration="a" * 30, rejected="bb")
+    (pair,) = encode_pairs([problem], Pretrained(model).tokenizer, raw=False, limit=9, completion_limit=8)
+    assert (len(pair.demonstration), pair.demonstration[-1]) == (9, 256)
+    assert "1 of 1 pairs have an answer cut" in capsys.readouterr().err
+
+
+def test_a_question_stays_on_one_side_whatever_its_answers_share(tmp_path):
+    rows = [
+        {"chosen": f"Q{i}? It is blue", "rejected": f"Q{i}? {bad}"} for i in range(30) for bad in ("It is red", "No")
+    ]
+    task = load_task(None, str(write_rows(tmp_path / "a.jsonl", rows)), None)
+    train, held_out = ({p.prompt.split()[0] for p in side} for side in (task.train, task.held_out))
+    assert len(held_out) == 3 and not train & held_out
+
+
+def test_pairs_without_a_prompt_are_reported_and_do_not_change_how_the_others_are_read(model, tmp_path, capsys):
+    rows = [{"prompt": str(i), "chosen": "a", "rejected": "b"} for i in range(20)]
+    data = write_rows(tmp_path / "a.jsonl", [*rows, {"input": "x", "chosen": "a", "rejected": "b"}])
+    assert not Pretrained(fit(model, tmp_path / "run", data, eval_data=data), may_score=True).raw
+    said = capsys.readouterr().err
+    assert "If it is in ['input'], name it prompt" in said and "1 of 21 rows, with no prompt" in said
+
+
+def test_a_text_beyond_its_context_is_refused(judge):
+    with pytest.raises(ValueError, match="5,002 tokens, and it reads 4,096"):
+        scores(judge, ["a" * 5000], ["b"])
+
+
+def test_a_penalty_that_beats_finished_answers_gets_a_warning(judge, model, tmp_path, capsys):
+    for score in (-99, 99):
+        train(model, tmp_path / str(score), reward=judge, unfinished_score=score)
+        assert ("never stopping pays" in capsys.readouterr().err) == (score > 0)
 
 
 def test_the_split_and_the_standard_error_go_by_prompt(pairs):
@@ -211,10 +256,11 @@ def test_a_run_does_not_resume_against_another_reward_model(judge, model, pairs,
 
 
 def test_sample_gives_the_best_of_n(judge, model, capsys):
-    words = ["sample", *flags(model=model, reward=judge, samples=8), "hi"]
+    words = ["sample", *flags(model=model, reward=judge, samples=8, max_new_tokens=8, unfinished_score=99), "hi"]
     assert main([*words, "--json"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert len(rows) == 8 and rows[0]["reward"] == max(row["reward"] for row in rows) > rows[-1]["reward"]
+    ranks = [(row["finished"], row["reward"]) for row in rows]
+    assert len(set(ranks)) > 2 and len(rows) == 8 and ranks == sorted(ranks, reverse=True)
     assert main(words) == 0
     assert capsys.readouterr().out == printable(rows[0]["text"]) + "\n"
 

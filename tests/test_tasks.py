@@ -1,10 +1,8 @@
 """Built-in tasks, and reading a user's file."""
 
 import hashlib
-import http.server
 import json
 import re
-import threading
 
 import pytest
 
@@ -43,44 +41,28 @@ def test_each_pass_of_the_stream_holds_every_question_once_in_its_own_order():
 
 
 @pytest.fixture
-def publisher(monkeypatch, tmp_path):
-    """A loopback server in the place of GSM8K's publisher. Gives its files, and the requests so far."""
+def gsm8k_files(publisher, monkeypatch):
     files = {name: json.dumps({"question": name, "answer": "So 2.\n#### 1,002"}).encode() for name in gsm8k.SHA256}
-    requests = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.path)
-            self.send_response(200 if self.path[1:] in files else 404)
-            self.end_headers()
-            self.wfile.write(files.get(self.path[1:], b""))
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(gsm8k, "URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(gsm8k, "SHA256", {name: hashlib.sha256(x).hexdigest() for name, x in files.items()})
-        monkeypatch.setenv("NANORL_CACHE", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield files, requests
-        server.shutdown()
+    monkeypatch.setattr(gsm8k, "URL", publisher.url)
+    monkeypatch.setattr(gsm8k, "SHA256", {name: hashlib.sha256(x).hexdigest() for name, x in files.items()})
+    publisher.files = files
+    return files
 
 
-def test_gsm8k_is_downloaded_once_and_again_if_damaged(publisher, tmp_path):
+def test_gsm8k_is_downloaded_once_and_again_if_damaged(gsm8k_files, publisher, tmp_path):
     for _ in range(2):
         task = load_task("gsm8k", None, None)
-    assert [(p.prompt, p.answer) for p in task.train + task.held_out] == [(name, "1,002") for name in publisher[0]]
+    assert [(p.prompt, p.answer) for p in task.train + task.held_out] == [(name, "1,002") for name in gsm8k_files]
     (tmp_path / "gsm8k" / "test.jsonl").write_text("{")
     assert load_task("gsm8k", None, None) == task
-    assert publisher[1] == ["/train.jsonl", "/test.jsonl", "/test.jsonl"]
+    assert publisher.requests == ["/train.jsonl", "/test.jsonl", "/test.jsonl"]
 
 
-def test_a_failed_download_keeps_nothing_and_says_how_to_pass_a_file(publisher, tmp_path):
-    publisher[0]["train.jsonl"] += b" "
-    with pytest.raises(UserError, match="wrong checksum.*--data"):
-        gsm8k.download()
-    del publisher[0]["train.jsonl"]
-    with pytest.raises(UserError, match="404.*--data"):
-        gsm8k.download()
+def test_a_failed_download_keeps_nothing_and_says_how_to_pass_a_file(gsm8k_files, tmp_path):
+    for content, said in [(b"{}", "wrong checksum"), (b"<html>", "a web page"), (None, "404")]:
+        gsm8k_files["train.jsonl"] = content
+        with pytest.raises(UserError, match=f"{said}.*--data"):
+            gsm8k.download()
     assert not list(tmp_path.rglob("*.*"))
 
 

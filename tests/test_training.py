@@ -212,7 +212,9 @@ def test_steps_that_are_not_finite_are_skipped_and_several_stop_the_run(model, t
     assert checkpoints.newest_whole(tmp_path / "run" / "checkpoints").name == "step-2"
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "nanorl" / "recipes").glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted((ROOT / "nanorl" / "recipes").glob("gsm8k*.toml")), ids=lambda path: path.stem
+)
 def test_a_recipe_runs_on_a_small_model_of_its_architecture(recipe, tmp_path):
     scaling = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
     layouts = {

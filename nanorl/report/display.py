@@ -51,7 +51,7 @@ def describe(figures: dict[str, float], prefix: str = "") -> str:
         for name, form in forms.items()
         if prefix + name in figures
     ]
-    if prefix + "accuracy/se" in figures:
+    if figures.get(prefix + "accuracy/se"):  # if all are right or all wrong, an interval of no width would mislead
         mean, error = figures[prefix + "accuracy"], 1.96 * figures[prefix + "accuracy/se"]
         parts[0] += f" (95%: {max(mean - error, 0):.1%} to {min(mean + error, 1):.1%})"
     return ", ".join(parts)
@@ -95,6 +95,13 @@ class Display:
         if self._compares and lately("tied_groups") >= 0.7 and not solved:
             self._once(
                 "tied", f"{lately('tied_groups'):.0%} of groups are tied and carry no signal. {self.ties(attempts)}"
+            )
+        judged = [score for a in attempts if a.episode.finished and (score := a.rewards.get("model")) is not None]
+        if lately("truncated") > 0.05 and judged and (mean := sum(judged) / len(judged)) < self.config.unfinished_score:
+            self._once(
+                "unfinished",
+                f"the reward model gives finished answers {mean:.2f} on average, and cut-off ones get "
+                f"{self.config.unfinished_score}, so never stopping pays. Lower --unfinished-score.",
             )
         if row["unscored"] == 1:
             self._once("unscored", "every reward returned None for every row, so nothing is learned. Check --reward.")

@@ -20,6 +20,7 @@ from nanorl.run.steps import Run
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.environment import Question
 from nanorl.tasks.rewards import reward_models
+from nanorl.user_code import blamed_on
 from nanorl.version import __version__
 
 
@@ -30,9 +31,9 @@ def train(config: Config) -> Path | None:
     """
     if config.out and not config.resume and speaks():
         folder.check_unused(Path(config.out))  # before a download, and again under the lock
-    task = load_task(config.task, config.data, config.eval_data)
+    task = load_task(config.task, config.data, config.eval_data, pairs=config.algo == "reward")
     rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo not in ("sft", "reward"))
-    with ExitStack() as stack:
+    with blamed_on(config.algo), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         source = Pretrained(config.model, may_score=config.algo == "reward") if config.model else tiny.create(scratch)
         device = hardware.choose_device(config.device, source.arch)

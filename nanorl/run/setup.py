@@ -33,7 +33,7 @@ def rewards_for(specs: tuple[str, ...], problems: list[Problem], needed: bool = 
     if not has_gold and ("answer" in [spec.partition("@")[0] for spec in specs] or (needed and not specs)):
         raise UserError(
             f"the data has no gold answers to score with: besides the prompt, its columns are {columns}. "
-            "Name one of them answer, or give --reward file.py:function."
+            "Name one of them answer, or give --reward a file.py:function or a reward model."
         )
     for reward in rewards:
         reward.check_arguments([*columns, "answer"] if has_gold else columns)
@@ -87,7 +87,7 @@ class Inputs:
         if config.algo in ("reinforce", "rloo", "remax") and config.epochs * config.mini_batches > 1:
             warn(f"{config.algo} has no ratio, so every update of a batch after the first is off policy and biased.")
         imitated = config.max_new_tokens if config.algo == "sft" else 0
-        raw = config.raw or (config.algo == "reward" and any(problem.raw for problem in task.train))
+        raw = config.raw or (config.algo == "reward" and all(problem.raw for problem in task.train))
         critic = open_reward_model(config.critic, "--critic") if config.critic else None
         if critic and critic.tokenizer.vocabulary() != source.tokenizer.vocabulary():
             raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
@@ -121,7 +121,7 @@ class Inputs:
 
     def data_fingerprint(self) -> int:
         problems = [question.problem for question in self.train + self.held_out]
-        rows = [(p.prompt, p.answer, p.demonstration, p.columns) for p in problems]
+        rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
         return zlib.crc32(json.dumps(rows, sort_keys=True).encode())
 
     def headline(self) -> str:

@@ -1,15 +1,21 @@
 """From --task, --data and --eval-data to a Task."""
 
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from nanorl.console import UserError, note, warn
-from nanorl.tasks import generated, gsm8k
-from nanorl.tasks.problems import Task
+from nanorl.tasks import generated, gsm8k, sentiment, tldr
+from nanorl.tasks.problems import Problem, Task
 from nanorl.tasks.reader import read_problems
 
 _GENERATED = {"addition": generated.addition, "sorting": generated.sorting, "word-problems": generated.word_problems}
+PREFERENCES = {"sentiment": sentiment.load, "tldr": tldr.load}  # each has pairs, and prompts with demonstrations
+NEEDS_A_REWARD_MODEL = (
+    "has no gold answers. Train a reward model with --algo reward, and give its folder to --reward. "
+    "docs/rlhf.md has the three commands."
+)
 # What each built-in task sets, unless a recipe or a flag says otherwise.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "addition": {"max_new_tokens": 6},
@@ -26,6 +32,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "mini_batches": 1,
     },
     "gsm8k": {"max_new_tokens": 256},
+    "sentiment": {"max_new_tokens": 32},
+    "tldr": {"max_new_tokens": 53, "max_prompt_tokens": 640},
 }
 
 
@@ -35,13 +43,20 @@ def defaults(task: str | None) -> dict[str, Any]:
     return DEFAULTS[task] if task else {}
 
 
-def load_task(task: str | None, data: str | None, eval_data: str | None, hold_out: bool = True) -> Task:
-    """Without `hold_out`, a lone file is not split: it is all for evaluation."""
-    if task in _GENERATED:
-        if data:
-            raise UserError(f"--task {task} makes its own problems. Give either it or --data.")
-        made = _GENERATED[task]()
-        return Task(made.train, read_problems(Path(eval_data))) if eval_data else made
+def load_task(
+    task: str | None, data: str | None, eval_data: str | None, hold_out: bool = True, pairs: bool = False
+) -> Task:
+    """Without `hold_out`, a lone file is not split: it is all for evaluation. `pairs` are for a reward model."""
+    if task in _GENERATED and data:
+        raise UserError(f"--task {task} makes its own problems. Give either it or --data.")
+    if task in _GENERATED or task in PREFERENCES:
+        made = _GENERATED[task]() if task in _GENERATED else PREFERENCES[task](Path(data) if data else None, pairs)
+        if not made.train or not (made.held_out or eval_data):
+            raise UserError(f"{data} has too few rows to hold a tenth of them out. Give --task {task} the whole set.")
+        if not eval_data:
+            return made
+        given = read_problems(Path(eval_data))
+        return _with_held_out(made.train, [replace(p, raw=True) for p in given] if task in PREFERENCES else given)
     path = Path(data) if data else gsm8k.download()
     eval_path = Path(eval_data) if eval_data else None
     if path.is_dir():
@@ -51,16 +66,35 @@ def load_task(task: str | None, data: str | None, eval_data: str | None, hold_ou
         return Task([], read_problems(eval_path or path))
 
     train = read_problems(path)
-    prompts = dict.fromkeys(problem.key for problem in train)
-    if len(prompts) < len(train) and train[0].rejected is None:  # a prompt often has several pairs
-        warn(f"{path.name} has {len(train):,} rows but only {len(prompts):,} different prompts.")
+    different = len({problem.key for problem in train})
+    if different < len(train) and train[0].rejected is None:  # a prompt often has several pairs
+        warn(f"{path.name} has {len(train):,} rows but only {different:,} different prompts.")
+    if (bare := [p for p in train if not p.prompt]) and (unused := bare[0].columns.keys() - {"chosen", "rejected"}):
+        warn(
+            f"{len(bare):,} pairs have no prompt, as in {bare[0].origin}. If it is in {sorted(unused)}, name it prompt."
+        )
     if eval_path:
-        held_out = read_problems(eval_path)
-        if overlap := sum(problem.key in prompts for problem in held_out):
-            warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
-        return Task(train, held_out)
+        return _with_held_out(train, read_problems(eval_path))
+    stems = _stems(train)
+    prompts = list(dict.fromkeys(stems))
     if len(prompts) < 2:
         raise UserError(f"{path.name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
-    held = set(Random("hold out").sample(list(prompts), min(max(1, len(prompts) // 10), 1000)))
+    held = set(Random("hold out").sample(prompts, min(max(1, len(prompts) // 10), 1000)))
     note(f"no --eval-data, so {len(held):,} of the {len(prompts):,} prompts in {path.name} are held out.")
-    return Task([p for p in train if p.key not in held], [p for p in train if p.key in held])
+    return Task(*([p for p, stem in zip(train, stems, strict=True) if (stem in held) == out] for out in (False, True)))
+
+
+def _with_held_out(train: list[Problem], held_out: list[Problem]) -> Task:
+    prompts = {problem.key for problem in train}
+    if overlap := sum(problem.key in prompts for problem in held_out):
+        warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
+    return Task(train, held_out)
+
+
+def _stems(problems: list[Problem]) -> list[str]:
+    """What to split by. An implicit prompt runs on into words that its answers share, so it joins a shorter one."""
+    stems: dict[str, str] = {}
+    stem = ""
+    for prompt in sorted({str(problem.prompt) for problem in problems if problem.raw and problem.prompt}):
+        stem = stems[prompt] = stem if stem and prompt.startswith(stem) and prompt[len(stem)].isspace() else prompt
+    return [stems[str(problem.prompt)] if problem.raw and problem.prompt else problem.key for problem in problems]

@@ -76,7 +76,7 @@ def encode(
 def report_skipped(skipped: dict[str, list[str]], rows: int) -> None:
     """`skipped` maps each reason to the origins of its rows."""
     if sum(map(len, skipped.values())) == rows:
-        raise UserError(f"no row is left: each has {' or '.join(skipped)}.")
+        raise UserError(f"no row is left: each has {' or '.join(skipped)}. See {next(iter(skipped.values()))[0]}.")
     for reason, origins in skipped.items():
         listed = ", ".join(origins[:3]) + (", ..." if len(origins) > 3 else "")
         warn(f"skipped {len(origins):,} of {rows:,} rows, with {reason}: {listed}")

@@ -1,12 +1,8 @@
-"""GSM8K (Cobbe et al. 2021, MIT licence), fetched once from its publisher."""
+"""GSM8K (Cobbe et al. 2021, MIT licence)."""
 
-import hashlib
-import http.client
-import os
-import urllib.request
 from pathlib import Path
 
-from nanorl.console import UserError, note
+from nanorl.tasks.download import fetch
 
 URL = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"
@@ -19,26 +15,6 @@ SHA256 = {
 
 
 def download() -> Path:
-    """The folder that holds both files. A damaged copy is fetched again."""
-    folder = Path(os.environ.get("NANORL_CACHE") or Path.home() / ".cache" / "nanorl") / "gsm8k"
+    """The folder that holds both files."""
     remedy = "Get train.jsonl and test.jsonl another way, and pass them with --data and --eval-data."
-    for name, checksum in SHA256.items():
-        path = folder / name
-        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum:
-            continue
-        note(f"downloading {URL}/{name}")
-        try:
-            with urllib.request.urlopen(f"{URL}/{name}", timeout=30) as response:
-                content = response.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise UserError(f"cannot download {URL}/{name}: {error}. {remedy}") from None
-        if hashlib.sha256(content).hexdigest() != checksum:
-            raise UserError(f"{URL}/{name} arrived with the wrong checksum. {remedy}")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")  # several ranks may be doing this at once
-            draft.write_bytes(content)
-            draft.replace(path)
-        except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror}. Set NANORL_CACHE to another place.") from None
-    return folder
+    return [fetch(f"{URL}/{name}", "gsm8k", remedy, checksum) for name, checksum in SHA256.items()][0].parent

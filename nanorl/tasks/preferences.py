@@ -6,21 +6,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from nanorl.console import UserError
+from nanorl.console import UserError, warn
 from nanorl.pretrained import Tokenizer
 from nanorl.tasks.environment import Question, report_skipped
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.reward_model import shared_length
 
 
+def post_prompt(post: dict[str, Any]) -> str:
+    if post.get("post") is not None:
+        return f"SUBREDDIT: r/{post['subreddit']}\n\nTITLE: {post['title']}\n\nPOST: {post['post']}\n\nTL;DR:"
+    return f"TITLE: {post['title']}\n\nARTICLE: {post['article']}\n\nTL;DR:"
+
+
 def from_openai(row: dict[str, Any], origin: str) -> dict[str, Any]:
     """A row of Stiennon et al.'s comparisons, as prompt, chosen and rejected. Without a choice, it is a tie."""
     try:
         post, (first, second) = row["info"], row["summaries"]
-        if "post" in post:
-            prompt = f"SUBREDDIT: r/{post['subreddit']}\n\nTITLE: {post['title']}\n\nPOST: {post['post']}\n\nTL;DR:"
-        else:
-            prompt = f"TITLE: {post['title']}\n\nARTICLE: {post['article']}\n\nTL;DR:"
+        prompt = post_prompt(post)
         chosen, rejected = {0: (first, second), 1: (second, first)}.get(row.get("choice", -1), (first, first))
         reference = next((each["text"] for each in (first, second) if each.get("policy") == "ref"), None)
         return {"prompt": prompt, "chosen": chosen["text"], "rejected": rejected["text"], "reference": reference}
@@ -39,16 +42,21 @@ def encode_pairs(
     problems: Sequence[Problem], tokenizer: Tokenizer, *, raw: bool, limit: int, completion_limit: int
 ) -> list[Question]:
     """Each pair as the tokens that its texts share, and the rest of each. A long answer loses its end."""
-    questions, skipped = [], defaultdict(list)
+    questions, skipped, cut = [], defaultdict(list), 0
+
+    def shortened(text: str) -> str:  # as text, so that the stop token or the template still ends it, as in RL
+        ids = tokenizer.encode(text)
+        return text if len(ids) <= completion_limit else tokenizer.decode(ids[:completion_limit])
+
     for problem in problems:
         prompt = len(tokenizer.encode_prompt(problem.prompt, raw))
-        chosen, rejected = (
-            tokenizer.encode_dialogue(problem.prompt, text or "", raw)[: prompt + completion_limit]
-            for text in (problem.demonstration, problem.rejected)
-        )
+        whole = [problem.demonstration or "", problem.rejected or ""]
+        texts = [shortened(text) for text in whole]
+        chosen, rejected = (tokenizer.encode_dialogue(problem.prompt, text, raw) for text in texts)
         faults = {
             "no chosen and rejected answers": problem.rejected is None,
             "a tie": problem.demonstration == problem.rejected,
+            "no prompt, unlike the other rows": not (raw or problem.prompt),
             f"a prompt over {limit:,} tokens (--max-prompt-tokens)": prompt > limit,
             f"answers that are identical once cut to {completion_limit:,} tokens (--max-new-tokens)": chosen
             == rejected,
@@ -58,5 +66,10 @@ def encode_pairs(
             continue
         shared = shared_length([chosen, rejected])
         questions.append(Question(problem, chosen[:shared], chosen[shared:], rejected[shared:]))
+        cut += texts != whole
     report_skipped(skipped, len(problems))
+    if cut:
+        warn(
+            f"{cut:,} of {len(questions):,} pairs have an answer cut to {completion_limit:,} tokens (--max-new-tokens)."
+        )
     return questions

@@ -1,6 +1,8 @@
 """A problem, and a task: problems to train on and problems held out."""
 
 import json
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,3 +29,9 @@ class Problem:
 class Task:
     train: list[Problem]
     held_out: list[Problem]
+
+
+def split_by(name: Callable[[Problem], str], problems: list[Problem]) -> Task:
+    """A tenth of the names are held out. That depends on the name alone, so every file and stage agrees on it."""
+    held = [zlib.crc32(name(problem).encode()) % 10 == 0 for problem in problems]
+    return Task(*([p for p, out in zip(problems, held, strict=True) if out == side] for side in (False, True)))

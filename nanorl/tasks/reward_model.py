@@ -36,6 +36,9 @@ class RewardModel:
         texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
         rows = [row for row, ended in enumerate(finished) if ended]
         ids = [self.source.tokenizer.encode_dialogue(prompts[row], texts[row], self.source.raw) for row in rows]
+        longest, context = max(map(len, ids), default=0), self.source.arch.context
+        if longest > context:
+            raise ValueError(f"a text has {longest:,} tokens, and it reads {context:,}. Lower --max-new-tokens")
         scores = dict(zip(rows, self._score(ids, [prompts[row] for row in rows]), strict=True))
         return [scores.get(row, self.unfinished_score) for row in range(len(texts))]
 

@@ -1,0 +1,39 @@
+"""Files of a public data set, fetched once from their publisher."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from pathlib import Path
+
+from nanorl.console import UserError, note
+
+
+def fetch(url: str, folder: str, remedy: str, sha256: str | None = None) -> Path:
+    """The copy in this `folder` of the cache. One that fails its checksum is fetched again."""
+    path = Path(os.environ.get("NANORL_CACHE") or Path.home() / ".cache" / "nanorl") / folder / url.rpartition("/")[2]
+
+    def intact(content: bytes) -> bool:
+        return not sha256 or hashlib.sha256(content).hexdigest() == sha256
+
+    if path.is_file() and (not sha256 or intact(path.read_bytes())):
+        return path
+    note(f"downloading {url}")
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            content = response.read()  # raises if it is shorter than announced
+            is_page = response.headers.get_content_type() == "text/html"
+    except (OSError, http.client.HTTPException) as error:
+        raise UserError(f"cannot download {url}: {error}. {remedy}") from None
+    if is_page:  # a hotel's sign-in page must not stay in the cache
+        raise UserError(f"{url} gave a web page in place of the data. {remedy}")
+    if not intact(content):
+        raise UserError(f"{url} arrived with the wrong checksum. {remedy}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")  # several ranks may be doing this at once
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write to {path.parent}: {error.strerror}. Set NANORL_CACHE elsewhere.") from None
+    return path

@@ -1,0 +1,69 @@
+"""Continue a film review. The sentences are Pang and Lee's (2005, CC BY 4.0).
+
+They labelled a sentence by the verdict of the review that it came from, so some labels are noise.
+"""
+
+import tarfile
+from pathlib import Path
+from random import Random
+
+from nanorl.console import UserError
+from nanorl.tasks.download import fetch
+from nanorl.tasks.problems import Problem, Task, split_by
+
+URL = "https://www.cs.cornell.edu/people/pabo/movie-review-data/rt-polaritydata.tar.gz"
+_FILES = ("rt-polarity.pos", "rt-polarity.neg")
+_REMEDY = f"Pass rt-polaritydata.tar.gz, or a folder with {' and '.join(_FILES)}, as --data."
+_OPENING, _LONGEST = 3, 18  # words of a prompt, and of a sentence that the policy imitates
+
+
+def load(data: Path | None, pairs: bool) -> Task:
+    """A sentence is held out by its opening words, so no stage trains on a held-out prompt."""
+    positive, negative = (
+        split_by(lambda problem: str(problem.prompt), _sentences(data or fetch(URL, "sentiment", _REMEDY), name))
+        for name in _FILES
+    )
+    arrange = _paired if pairs else _short
+    return Task(arrange(positive.train, negative.train), arrange(positive.held_out, negative.held_out))
+
+
+def _paired(positive: list[Problem], negative: list[Problem]) -> list[Problem]:
+    """Two whole sentences with no prompt: the reward model will read a prompt and its continuation as one text."""
+    return [
+        Problem("", None, _whole(good), origin=good.origin, rejected=_whole(bad), raw=True)
+        for good, bad in zip(positive, Random("sentiment").sample(negative, len(negative)), strict=False)
+    ]
+
+
+def _short(positive: list[Problem], negative: list[Problem]) -> list[Problem]:
+    """Both kinds, so SFT teaches the style and where to stop, and leaves the sentiment to RL."""
+    return [problem for problem in positive + negative if _OPENING + 3 < len(_whole(problem).split()) <= _LONGEST]
+
+
+def _whole(problem: Problem) -> str:
+    return f"{problem.prompt}{problem.demonstration}"
+
+
+def _sentences(source: Path, name: str) -> list[Problem]:
+    try:
+        if source.is_dir():
+            content = next(source.rglob(name)).read_bytes()
+        else:
+            with tarfile.open(source) as archive:  # read in memory: nothing is unpacked
+                member = archive.extractfile(next(m for m in archive if m.isfile() and Path(m.name).name == name))
+                content = member.read() if member else b""
+    except StopIteration:
+        raise UserError(f"{source} holds no {name}. {_REMEDY}") from None
+    except (OSError, EOFError, tarfile.TarError) as error:
+        reason = str(error).partition("\n")[0].rstrip(":")
+        raise UserError(f"cannot read {source} as an archive ({reason}). {_REMEDY}") from None
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:  # the publisher's own files
+        text = content.decode("cp1252", errors="replace")
+    problems = []
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if words := line.split():
+            opening, rest = " ".join(words[:_OPENING]), "".join(f" {word}" for word in words[_OPENING:])
+            problems.append(Problem(opening, None, rest, origin=f"{name} line {number}", raw=True))
+    return problems

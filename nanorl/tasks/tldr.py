@@ -1,0 +1,35 @@
+"""Summarise a Reddit post (Stiennon et al. 2020). The posts are CC BY 4.0, and the comparisons modified MIT."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nanorl.console import UserError
+from nanorl.tasks.download import fetch
+from nanorl.tasks.problems import Problem, Task, split_by
+from nanorl.tasks.reader import read_problems
+
+URL = "https://openaipublic.blob.core.windows.net/summarize-from-feedback"
+POSTS = ["datasets/tldr_3_filtered/train.jsonl"]
+COMPARISONS = [f"dataset/comparisons/batch{number}.json" for number in (*range(3, 21), 22)]
+_REMEDY = "Pass one file as --data, or a folder with the comparisons as batch*.json and the posts as train.jsonl."
+
+
+def load(data: Path | None, pairs: bool) -> Task:
+    """Posts recur, within the comparisons and in both sets. So one is held out by its title, from every stage."""
+    if data is None:
+        files = [fetch(f"{URL}/{name}", "tldr", _REMEDY) for name in (COMPARISONS if pairs else POSTS)]
+    elif data.is_dir():
+        patterns = ["batch*.json"] if pairs else ["train.jsonl", "posts.csv"]
+        files = [file for pattern in patterns for file in sorted(data.glob(pattern))]
+        if not files:
+            raise UserError(f"{data} holds no {' or '.join(patterns)}. {_REMEDY}")
+    else:
+        files = [data]
+    problems = [_tidy(problem) for file in files for problem in read_problems(file)]
+    return split_by(lambda problem: " ".join(str(problem.prompt).partition("POST:")[0].split()), problems)
+
+
+def _tidy(problem: Problem) -> Problem:
+    """One space after "TL;DR:" in every file, or the reward model would meet a format that it never saw."""
+    chosen, rejected = (text and f" {text.strip()}" for text in (problem.demonstration, problem.rejected))
+    return replace(problem, demonstration=chosen, rejected=rejected, raw=True)
