@@ -93,7 +93,7 @@ def test_best_of_n_stays_within_log_n_minus_n_minus_one_over_n_of_the_policy(n):
 
 
 def test_rejection_sampling_is_sft_towards_best_of_n():
-    """It imitates the winner, so it follows E_best[s / length], less the groups in which all three are the same."""
+    """It imitates the winner, so it follows E_best[g / length], less the groups in which all three are the same."""
     world = World()
     imitated = best_of(world, 3) - world.chance**3
     assert_equal(world.mean(REJECTION, group=3), (imitated / world.length) @ world.scores)

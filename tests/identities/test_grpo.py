@@ -29,7 +29,7 @@ def test_the_group_mean_scales_the_gradient_by_n_minus_one_over_n():
 
 
 def std_factor(p, n):
-    """For rewards of 0 or 1 with J = p: E[s | right] = grad p / p, and E[s | wrong] = -grad p / (1 - p).
+    """For rewards of 0 or 1 with J = p: E[g | right] = grad p / p, and E[g | wrong] = -grad p / (1 - p).
 
     A group with k right has std_k^2 = k (n - k) / (n (n - 1)), and so gives k (n - k) / (n^2 std_k p (1 - p)) grad p.
     """
@@ -67,7 +67,7 @@ def test_dividing_by_the_std_favours_prompts_that_are_nearly_always_wrong_or_rig
 
 
 def test_dividing_by_the_length_turns_the_gradient():
-    """The mean becomes (n - 1) / n E[(R - J) s / length]: each token of a long answer is praised or blamed less."""
+    """The mean becomes (n - 1) / n E[(R - J) g / length]: each token of a long answer is praised or blamed less."""
     world = World()
     mean = world.mean(replace(CENTRED, weights=grpo.GRPO.weights), group=3)
     j = world.chance @ world.reward
@@ -76,7 +76,7 @@ def test_dividing_by_the_length_turns_the_gradient():
 
 
 def test_dividing_by_the_tokens_of_the_batch_turns_the_gradient_less():
-    """The mean becomes (n - 1) E[(R_1 - R_2) s_1 / (the group's total length)].
+    """The mean becomes (n - 1) E[(R_1 - R_2) g_1 / (the group's total length)].
 
     An answer's own length is now only a part of its divisor, so the bias fades as the batch grows.
     """
@@ -94,7 +94,7 @@ def test_dividing_by_the_tokens_of_the_batch_turns_the_gradient_less():
 
 
 def test_the_on_policy_loss_is_zero_and_its_gradient_is_not():
-    """At rho = 1 a sequence's mean loss is -A, and a group's advantages add up to 0. But grad rho is s_t, not 0."""
+    """At rho = 1 a sequence's mean loss is -A, and a group's advantages add up to 0. But grad rho is g_t, not 0."""
     world = World()
     for group in torch.combinations(torch.arange(15), 3):
         loss, estimate = world.loss_and_estimate(grpo.GRPO, group, Hyperparameters())

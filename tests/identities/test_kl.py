@@ -44,19 +44,19 @@ def test_k1_and_k3_are_unbiased_in_value_and_k2_is_not(worlds):
 
 
 def test_k1_as_a_loss_has_an_expected_gradient_of_zero(worlds):
-    """grad k1 = s_t, which has mean zero. The reference is not even in it."""
+    """grad k1 = g_t, which has mean zero. The reference is not even in it."""
     assert_equal(pull(*worlds, "k1"), 0)
 
 
 def test_k2_as_a_loss_follows_the_kl_from_pi_to_ref_in_each_state(worlds):
-    """grad k2 = d s_t. And in one state, grad sum pi d = E[d s_t] + E[s_t] = E[d s_t]."""
+    """grad k2 = d g_t. And in one state, grad sum pi d = E[d g_t] + E[g_t] = E[d g_t]."""
     pi, ref = worlds
     per_state = pi.given_state(pi.logp - ref.logp.detach())
     assert_equal(pull(pi, ref, "k2"), pi.grad(pi.chance @ per_state.sum(-1)))  # `chance`: the visits are held fixed
 
 
 def test_k3_as_a_loss_follows_the_kl_from_ref_to_pi_in_each_state(worlds):
-    """grad k3 = (1 - ref / pi) s_t, whose mean is -sum ref s_t. That is grad sum ref (log ref - log pi)."""
+    """grad k3 = (1 - ref / pi) g_t, whose mean is -sum ref g_t. That is grad sum ref (log ref - log pi)."""
     pi, ref = worlds
     per_state = ref.given_state(ref.logp - pi.logp)
     assert_equal(pull(pi, ref, "k3"), pi.grad(pi.chance @ per_state.sum(-1)))
@@ -76,7 +76,7 @@ def test_no_loss_follows_the_sequence_kl(worlds):
 
 
 def test_k1_in_the_reward_follows_the_sequence_kl(worlds):
-    """grad E[sum d] = E[s sum d] + E[s], and the second term is 0. The first is REINFORCE with d as a cost."""
+    """grad E[sum d] = E[g sum d] + E[g], and the second term is 0. The first is REINFORCE with d as a cost."""
     pi, ref = worlds
     assert_equal(pull(pi, ref, "k1", where="reward"), pi.grad(sequence_kl(pi, ref)))
 

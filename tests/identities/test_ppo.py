@@ -122,7 +122,7 @@ def test_a_wrong_critic_biases_gae_unless_lambda_is_one():
 
 
 def test_the_sampler_correction_undoes_a_gap_at_one_token_up_to_its_cap():
-    """If the sampler mu differs from pi at the last token only, E_mu[(pi / mu) R s_3] = E_pi[R s_3].
+    """If the sampler mu differs from pi at the last token only, E_mu[(pi / mu) R g_3] = E_pi[R g_3].
 
     The cap gives up some of that to bound the variance: the weight is min(pi / mu, cap).
     """

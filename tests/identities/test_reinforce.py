@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from nanorl import Hyperparameters
 from nanorl.losses.reinforce import REINFORCE, REMAX, RLOO, reward_to_go
 from nanorl.sampler import generate
 from tests.identities.world import (
@@ -14,21 +15,22 @@ from tests.identities.world import (
     from_here_on,
     paid_per_token,
     token_rewards,
+    transformer,
 )
 
 
 def variance_with_baseline(world, b):
-    """Var = E|estimate|^2 - |mean|^2, for the estimate (R - b) s."""
+    """Var = E|estimate|^2 - |mean|^2, for the estimate (R - b) g."""
     return world.chance @ ((world.reward - b) ** 2 * world.scores.square().sum(-1)) - world.true_gradient().norm() ** 2
 
 
 def variance_with_advantages(world, advantage, gradient):
-    """The same, for the estimate sum_t A_t s_t."""
+    """The same, for the estimate sum_t A_t g_t."""
     return world.chance @ (advantage[..., None] * world.token_scores).sum(1).square().sum(-1) - gradient.norm() ** 2
 
 
 def test_the_score_has_mean_zero():
-    """E[s] = sum pi grad log pi = sum grad pi = grad 1 = 0. The same holds for s_t, in every state."""
+    """E[g] = sum pi grad log pi = sum grad pi = grad 1 = 0. The same holds for g_t, in every state."""
     world = World()
     assert_equal(world.chance @ world.scores, 0)
     for one_parameter in world.token_scores.unbind(-1):
@@ -36,17 +38,32 @@ def test_the_score_has_mean_zero():
 
 
 def test_reinforce_is_unbiased():
-    """grad J = sum R grad pi = sum pi R grad log pi = E[R s]."""
+    """grad J = sum R grad pi = sum pi R grad log pi = E[R g]."""
     world = World()
     mean, variance = world.mean_and_variance(REINFORCE, baseline="none")
     assert_equal(mean, world.true_gradient())
     assert_equal(variance, variance_with_baseline(world, 0))
 
 
-def test_reward_to_go_is_unbiased_and_drops_only_noise():
-    """A reward paid before token t is fixed by the state, so E[r_earlier s_t] = E[r_earlier E[s_t | state]] = 0.
+def test_the_environments_own_moves_drop_out():
+    """Let the second token come from an environment, as a tool's output does. Its chance P is a factor of the
+    trajectory's, but grad log P = 0. So the scores of the policy's own tokens give grad J, with P unknown.
+    """
+    world, environment = World(), World(transformer(seed=2))
+    reply = torch.arange(4) == 2
+    probability = torch.where(reply, environment.logp.detach(), world.logp).sum(-1).exp()
+    estimates = [
+        world.loss_and_estimate(REINFORCE, row, Hyperparameters(), acted=world.rows.acted & ~reply)[1]
+        for row in torch.arange(15)[:, None]
+    ]
+    assert_equal(probability.sum(), 1)
+    assert_equal(probability.detach() @ torch.stack(estimates), world.grad(probability @ world.reward))
 
-    So s_t may be multiplied by G_t, the reward from t on, in place of the whole reward.
+
+def test_reward_to_go_is_unbiased_and_drops_only_noise():
+    """A reward paid before token t is fixed by the state, so E[r_earlier g_t] = E[r_earlier E[g_t | state]] = 0.
+
+    So g_t may be multiplied by G_t, the reward from t on, in place of the whole reward.
     """
     world = World()
     reward = token_rewards(world.rows)
@@ -63,7 +80,7 @@ def test_reward_to_go_is_unbiased_and_drops_only_noise():
 
 
 def test_any_baseline_that_sees_only_the_state_is_unbiased():
-    """E[b(state) s_t] = E[b(state) E[s_t | state]] = 0. A baseline that sees the action has no such excuse."""
+    """E[b(state) g_t] = E[b(state) E[g_t | state]] = 0. A baseline that sees the action has no such excuse."""
     world = World()
     returns = world.reward[:, None] * world.rows.acted
     value = world.given_state(returns).detach()  # V(state) = E[R | state]
@@ -84,8 +101,8 @@ def test_any_baseline_that_sees_only_the_state_is_unbiased():
 def test_rloo_is_unbiased():
     """The other answers are independent of this one, so their mean is a baseline like any constant.
 
-    The estimate is the sample covariance of R and s. Its variance is what a group of n would have with the
-    baseline J, plus a price for not knowing J:  Var_J / n + (Var[R] E|s|^2 + |grad J|^2) / (n (n - 1)).
+    The estimate is the sample covariance of R and g. Its variance is what a group of n would have with the
+    baseline J, plus a price for not knowing J:  Var_J / n + (Var[R] E|g|^2 + |grad J|^2) / (n (n - 1)).
     """
     world, n = World(), 3
     mean, variance = world.mean_and_variance(RLOO, group=n)
@@ -113,9 +130,9 @@ def test_the_batch_mean_baseline_shrinks_the_gradient():
 
 
 def test_the_best_constant_baseline_is_not_the_mean_reward():
-    """Var(b) = E[(R - b)^2 |s|^2] - |grad J|^2 is a parabola, lowest at b* = E[R |s|^2] / E[|s|^2].
+    """Var(b) = E[(R - b)^2 |g|^2] - |grad J|^2 is a parabola, lowest at b* = E[R |g|^2] / E[|g|^2].
 
-    So Var(b) = Var(b*) + (b - b*)^2 E[|s|^2]. Completions with a large score count for more than in J.
+    So Var(b) = Var(b*) + (b - b*)^2 E[|g|^2]. Completions with a large score count for more than in J.
     """
     world = World()
     size = world.scores.square().sum(-1)

@@ -4,8 +4,8 @@ The policy is the real transformer in float64, with three tokens: STOP, 1 and 2.
 tokens, so there are 15: STOP; 1 or 2 and then STOP; and twelve of full length. An expectation is then a sum of
 15 terms, or of 15^3 = 3,375 for a group of three, and the true gradient is autograd of the expected reward.
 
-Notation in these tests: R is a completion's reward and J = E[R]. s_t = grad log pi(token t) is a token's score,
-and s is their sum. A state is the tokens so far.
+Notation in these tests: R is a completion's reward and J = E[R]. g_t = grad log pi(token t) is a token's score,
+and g is their sum. A state is the tokens so far.
 """
 
 import functools
@@ -59,11 +59,11 @@ class World:
         return self.grad(self.probability @ (self.reward if reward is None else reward))
 
     @functools.cached_property
-    def token_scores(self):  # [15, time, parameters]: s_t
+    def token_scores(self):  # [15, time, parameters]: g_t
         return torch.stack([self.grad(logp) for logp in self.logp.flatten()]).view(*self.logp.shape, -1)
 
     @property
-    def scores(self):  # [15, parameters]: s
+    def scores(self):  # [15, parameters]: g
         return self.token_scores.sum(1)
 
     def given_state(self, x):  # [15, time] -> the same

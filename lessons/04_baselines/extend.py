@@ -1,0 +1,14 @@
+"""Lesson 04, extend. Check it with: python -m lessons check 04 extend"""
+
+import torch
+from torch import Tensor
+
+
+def best_baselines(reward: Tensor, score: Tensor) -> Tensor:
+    """For each row, an estimate of the baseline with the least variance, which leaves the gradient unbiased.
+
+    reward: [rows].
+    score:  [rows, parameters], each completion's grad log pi.
+    Returns [rows].
+    """
+    raise NotImplementedError

@@ -1,0 +1,77 @@
+"""Train critics on Monte Carlo and TD targets, then see what lambda does to the policy's gradient."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, which holds `lessons`
+
+import torch
+from torch import Tensor
+
+from lessons import lab
+from lessons.worlds import Words
+from nanorl import Hyperparameters, Rollouts
+from nanorl.logprobs import token_logprobs
+from nanorl.loop import with_advantages
+from nanorl.losses.ppo import PPO
+from nanorl.losses.reinforce import sequence_sum
+
+GAE = replace(PPO, weights=sequence_sum)  # REINFORCE's loss weights, so that its estimate is of grad J itself
+
+
+def cells(batch: Rollouts) -> Tensor:  # [rows, time]
+    """The critic is a table, so that only its targets matter. It sees the time, and the ones before token t."""
+    ones = (batch.tokens == 1).long()
+    return 7 * torch.arange(7) + ones.cumsum(-1) - ones
+
+
+def valued(table: Tensor, batch: Rollouts) -> Rollouts:
+    return replace(batch, old_value=table[cells(batch)] * batch.acted)
+
+
+def fit_critic(batches: list[Rollouts], lam: float) -> tuple[Tensor, lab.Rows]:
+    """The policy stays as it is. Each cell that a batch visits moves a third of the way to its mean target."""
+    table, rows = torch.zeros(7 * 7), []
+    for step, batch in enumerate(batches):
+        rows.append({"step": step, "value": valued(table, batch).old_value[0, 1].item()})
+        target = with_advantages(GAE, valued(table, batch), Hyperparameters(gae_lambda=lam)).value_target
+        means = table.scatter_reduce(0, cells(batch)[batch.acted], target[batch.acted], "mean", include_self=False)
+        table = table.lerp(means, 1 / 3)
+    return table, rows
+
+
+def main(options: lab.Options) -> None:
+    seed = options.seed
+    results: dict[str, float] = {}
+    learning, gradient = lab.panels(
+        ("TD is slower to start, and steadier", "step", "the critic's value of the prompt"),
+        ("A low lambda needs a good critic", "lambda", "error / length of the true gradient"),
+    )
+    world = Words(seed, length=6)  # the reward, paid at the end, is the number of times that word 1 was written
+    batches = [world.write(world.start, f"{seed}/{i}", 8) for i in range(options.count(150))]
+    texts = world.every_text()
+    exact = (token_logprobs(world.start, texts)[0].sum(-1).exp() @ texts.score).item()
+    for name, lam in {"Monte Carlo": 1.0, "TD": 0.0}.items():
+        trained, rows = fit_critic(batches, lam)
+        lab.plot(learning, rows, "value", f"{name} (lambda {lam:.0f})")
+        results[f"{name}, share of the value at step 10"] = rows[:11][-1]["value"] / exact
+        moves = torch.tensor([row["value"] for row in rows[-100:]]).diff()
+        results[f"{name}, move in one step, once settled"] = float(moves.abs().mean())
+    learning.axhline(exact, linestyle="--", color="grey", label="the exact value")
+
+    truth, lambdas = lab.true_gradient(world), [0, 0.25, 0.5, 0.75, 0.9, 1]
+    fresh = [world.write(world.start, f"{seed}/fresh/{i}", 64) for i in range(options.count(40))]
+    for name, critic in {"untrained critic": torch.zeros_like(trained), "trained critic": trained}.items():
+        seen = [valued(critic, batch) for batch in fresh]
+        errors = [
+            lab.error([lab.estimate(world.start, GAE, b, gae_lambda=lam) for b in seen], truth) for lam in lambdas
+        ]
+        gradient.plot(lambdas, errors, ".-", label=name, color="C3" if critic is not trained else "C2")
+        results |= {f"{name}, lambda 0": errors[0], f"{name}, lambda 1": errors[-1]}
+    gradient.set_ylim(0)
+    lab.finish(options, learning, results)
+
+
+if __name__ == "__main__":
+    main(lab.options())

@@ -1,0 +1,63 @@
+"""The checks of lesson 06. Reading them would spoil the exercises."""
+
+from dataclasses import replace
+
+import torch
+
+from lessons.grading import Work, expect, random_batch, slope
+from nanorl import Hyperparameters
+from nanorl.losses.ppo import clip
+
+
+def implement_gradient(work: Work) -> None:
+    """It is what autograd gives for the clipped loss."""
+    logp, advantage = (0.4 * torch.randn(400)).requires_grad_(), torch.randn(400)
+    rho = logp.detach().exp()
+
+    def autograd(low: float, high: float) -> torch.Tensor:
+        return slope(clip(logp.exp(), advantage, Hyperparameters(clip_low=low, clip_high=high)), logp)
+
+    want = autograd(0.15, 0.3)
+    mistakes = {
+        "A token that has moved the wrong way must still be pulled back.": want * (rho > 0.85) * (rho < 1.3),
+        "Nothing is ever clipped here.": autograd(1, 1e9),
+        "That is the derivative by the ratio. The chain rule has one more link.": want / rho,
+        "low and high have changed places.": autograd(0.3, 0.15),
+        "That is the objective's gradient. The loss is its negative.": -want,
+    }
+    expect(work.clip_gradient(rho, advantage, 0.15, 0.3), want, "Take the lesson's four cases one by one.", mistakes)
+
+
+def find_ratio(work: Work) -> None:
+    """Before any update, every ratio is 1."""
+    logits, words, temperature = torch.randn(5, 4, 6), torch.randint(6, (5, 4)), 0.3 + 0.5 * float(torch.rand(()))
+
+    def sampler(temperature: float) -> torch.Tensor:
+        return torch.distributions.Categorical(logits=logits / temperature).log_prob(words)
+
+    mistakes = {
+        "Add up the trainer's probabilities of all the words at one position.": sampler(1) / temperature,
+        "The sampler used a temperature. The trainer must describe the same policy.": sampler(1),
+    }
+    expect(work.log_probs(logits, words, temperature), sampler(temperature), "Compare with lesson 02.", mistakes)
+    logp, advantage = torch.randn(2, 5, 4)
+    want = clip(logp.exp(), advantage, Hyperparameters()).mean()
+    expect(work.ppo_loss(logp, torch.zeros(5, 4), advantage), want, "ppo_loss was right as it came.")
+
+
+def extend_cispo(work: Work) -> None:
+    """Every token keeps a gradient, with a weight that is limited."""
+    batch, hp = random_batch(), Hyperparameters(clip_low=0.15, clip_high=0.3)
+    batch = replace(batch, advantage=torch.randn_like(batch.old_logp))
+    rho = 0.5 + torch.rand_like(batch.old_logp)
+    logp, limited = (batch.old_logp + rho.log()).requires_grad_(), rho.clamp(0.85, 1.3)
+    want = -batch.advantage * limited
+    mistakes = {
+        "The gradient flows through w too. It should be a constant.": want * (1 + logp * (limited == rho)),
+        "The ratio is not limited.": -batch.advantage * rho,
+        "That is PPO, in which a clipped token is silent.": slope(
+            clip((logp - batch.old_logp).exp(), batch.advantage, hp), logp
+        ),
+    }
+    got = slope(work.ALGORITHM.token_loss(logp, batch, hp), logp)
+    expect(got, want, "It is REINFORCE's loss, times one more factor. Check the sign, and both limits.", mistakes)

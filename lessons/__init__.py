@@ -1,0 +1,1 @@
+"""The course. README.md in this folder is the map."""

@@ -1,0 +1,153 @@
+"""Marking a lesson's exercises. Its grader.py holds the checks: `implement_...`, `find_...` and `extend_...`.
+
+A check is given the student's file, draws its inputs from torch's seeded generator, and raises Hint if it fails.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nanorl
+from nanorl import Algorithm, Hyperparameters, Rollouts, UserError
+from nanorl.loop import with_advantages
+from nanorl.rollouts import Episode
+from nanorl.user_code import import_file
+
+COURSE = Path(__file__).resolve().parent
+EXERCISES = ("implement", "find", "extend")
+# Calling these is no answer. An extension may build on the library, since the library lacks it.
+_LIBRARY = tuple(
+    str(Path(nanorl.__file__).resolve().parent / name) for name in ("losses", "logprobs", "sampler", "loop")
+)
+_SOLUTIONS = (str(COURSE / "solutions"),)
+
+
+class Hint(Exception):
+    """A check failed. The message says where to look, and not what to write."""
+
+
+def lessons() -> list[Path]:
+    return sorted(grader.parent for grader in COURSE.glob("[0-9][0-9]_*/grader.py"))
+
+
+@dataclass(frozen=True)
+class Check:
+    exercise: str
+    claim: str  # what holds if it passes
+    function: Callable[["Work"], None]
+
+    def run(self, folder: Path, seed: int = 0) -> str | None:
+        """On the student's files in `folder`. Returns the hint, or None for a pass."""
+        path = (folder / f"{self.exercise}.py").resolve()
+        try:
+            work = Work(path, _SOLUTIONS if self.exercise == "extend" else _LIBRARY + _SOLUTIONS)
+            with torch.random.fork_rng([]):
+                torch.manual_seed(seed)
+                self.function(work)
+        except (Hint, UserError) as hint:
+            return str(hint)
+        except NotImplementedError:
+            return f"Not written yet: see {path.name}."
+        except (Exception, SystemExit) as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            place = f"{path.name} line {lines[-1]} raised" if lines else "Check what you return. Using it raised"
+            return f"{place} {type(error).__name__}: {error}"
+        return None
+
+
+def checks(lesson: Path) -> list[Check]:
+    return [
+        Check(exercise, (function.__doc__ or name).partition("\n")[0], function)
+        for name, function in vars(import_file(lesson / "grader.py")).items()
+        if (exercise := name.partition("_")[0]) in EXERCISES
+    ]
+
+
+class Work:
+    """A student's file. Its functions get copies of their tensors, and are watched for what they call."""
+
+    def __init__(self, path: Path, off_limits: tuple[str, ...]) -> None:
+        self._module, self._name, self._off_limits = import_file(path), path.name, off_limits
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._module, name):
+            raise Hint(f"{self._name} has no {name}. Keep the names that it came with.")
+        found = getattr(self._module, name)
+        if isinstance(found, Algorithm):
+            parts: dict[str, Any] = {part: self._watched(f) for part, f in vars(found).items() if callable(f)}
+            return replace(found, **parts)
+        return self._watched(found) if callable(found) else found
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            borrowed = []
+
+            def watch(frame: FrameType, event: str, _: Any) -> None:
+                if event == "call" and frame.f_code.co_filename.startswith(self._off_limits):
+                    borrowed.append(f"{frame.f_code.co_name} from {Path(frame.f_code.co_filename).name}")
+
+            copies, before = [x.clone() if isinstance(x, Tensor) else x for x in arguments], sys.getprofile()
+            sys.setprofile(watch)
+            try:
+                result = function(*copies)
+            finally:
+                sys.setprofile(before)
+            if borrowed:
+                raise Hint(f"This calls {borrowed[0]}, which earns nothing. Write it with plain PyTorch.")
+            return result
+
+        return call
+
+
+def expect(
+    got: Any, want: Tensor, hint: str, mistakes: Mapping[str, Tensor] | None = None, tolerance: float = 1e-4
+) -> None:
+    """`mistakes` maps a hint to the result that a usual mistake gives. Any other difference gets `hint`."""
+
+    def matches(value: Tensor) -> bool:
+        close = torch.isclose(got.double(), value.double(), rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+        return bool(close.all())
+
+    if not isinstance(got, Tensor):
+        raise Hint(f"Expected a tensor, and got {got!r:.60}.")
+    if got.shape != want.shape:
+        raise Hint(f"Expected the shape {list(want.shape)}, and got {list(got.shape)}.")
+    if not matches(want):
+        raise Hint(next((said for said, value in (mistakes or {}).items() if matches(value)), hint))
+
+
+def slope(output: Any, x: Tensor) -> Tensor:
+    """d sum(output) / dx."""
+    if not isinstance(output, Tensor) or not output.requires_grad:
+        raise Hint("The result must be a tensor that gradients flow through. Look for .item(), .detach() or no return.")
+    return torch.autograd.grad(output.sum(), x, retain_graph=True, materialize_grads=True)[0]
+
+
+def random_batch(prompts: int = 4, group: int = 6) -> Rollouts:
+    """Rows with prompts and completions of many lengths, random scores, and random log-probs and values."""
+    lengths = (torch.randperm(prompts * group) % 6 + 1).tolist()
+    episodes = [
+        Episode([0] * (1 + i // group % 2), i // group, [0] * n, [0.0] * n, True) for i, n in enumerate(lengths)
+    ]
+    batch = Rollouts.of(episodes, torch.device("cpu"), torch.float64)
+    logp, ref_logp, value = -2 * torch.rand(3, *batch.acted.shape, dtype=torch.float64) * batch.acted
+    score = torch.randn(len(batch), dtype=torch.float64)
+    return replace(batch, score=score, sampler_logp=logp, old_logp=logp, ref_logp=ref_logp, old_value=value)
+
+
+def weighed(algorithm: Algorithm, batch: Rollouts, **settings: Any) -> Rollouts:
+    """The batch as the loop would hand it to the algorithm's loss: with rewards, advantages and weights."""
+    hp = Hyperparameters(**settings)
+    batch = with_advantages(algorithm, batch, hp)
+    if not isinstance(batch.advantage, Tensor) or batch.advantage.shape != batch.acted.shape:
+        raise Hint(
+            "The advantages must be [rows, time]. batch.per_token spreads a number for each row over its tokens."
+        )
+    return replace(batch, advantage=batch.advantage.where(batch.mask, 0.0), weight=algorithm.weights(batch, hp))

@@ -1,0 +1,45 @@
+"""Preferences with a known truth behind them, for lessons 08 and 09.
+
+A text is 8 words out of 64. Each word has a value between -1 and 1. The true reward adds up the distinct words,
+and takes 1 off for each repeat. A reward model never sees it: it sees only which of two texts a noisy judge chose.
+"""
+
+from collections.abc import Iterator
+from random import Random
+
+import torch
+from torch import Tensor
+
+from lessons import lab
+from lessons.worlds import Words, scalar_model
+from nanorl import Rollouts
+from nanorl.loop import fit_pairs
+from nanorl.losses.bradley_terry import margins
+from nanorl.model import Transformer
+
+WORDS, LENGTH = 64, 8
+
+
+def true_reward(batch: Rollouts) -> Tensor:  # [rows]
+    used = torch.zeros(len(batch), WORDS).scatter_(1, batch.tokens[:, 1:], 1.0)
+    return used @ torch.linspace(-1, 1, WORDS) - (LENGTH - used.sum(-1))
+
+
+def world(seed: int) -> Words:
+    return Words(seed, WORDS, LENGTH, true_reward)
+
+
+def compare(world: Words, seed: str, pairs: int) -> Rollouts:
+    """Pairs by the starting policy, the chosen text first. The judge picks a text with chance sigmoid(its margin)."""
+    batch, random = world.write(world.start, seed, size=2, groups=pairs), Random(seed)
+    second_wins = torch.tensor([random.random() for _ in range(pairs)]) > margins(batch.score).sigmoid()
+    return batch[torch.arange(2 * pairs) ^ second_wins.repeat_interleave(2)]
+
+
+def fit(world: Words, pairs: Rollouts, steps: int, seed: int) -> Iterator[Transformer]:
+    """The reward model after each step of 32 pairs. It goes round `pairs` as often as it has to."""
+    learner, batches = lab.learner(scalar_model(world.arch, seed), lr=1e-3), pairs.split(max(1, len(pairs) // 64))
+    for step in range(steps):
+        learner.lr = learner.peak_lr * (1 - step / steps)
+        fit_pairs(learner, batches[step % len(batches)], micro_batch_tokens=4096)
+        yield learner.model

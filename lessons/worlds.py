@@ -1,0 +1,139 @@
+"""Two small worlds for the experiments. Each has a starting policy, gives scored batches, and measures a policy."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanorl import Hyperparameters, Rollouts
+from nanorl.logprobs import token_logprobs
+from nanorl.model import Architecture, Transformer
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Episode
+from nanorl.run import tiny
+from nanorl.sampler import generate
+from nanorl.tasks.environment import Question, as_batch, demonstrations, encode
+from nanorl.tasks.generated import addition
+from nanorl.tasks.problems import Task
+
+CPU = torch.device("cpu")
+
+
+class Puzzles:
+    """Text problems for train.py's tiny model, which is first warmed up by SFT until it gets `accuracy` right."""
+
+    def __init__(self, seed: int, accuracy: float = 0.2, task: Task | None = None, max_new_tokens: int = 6) -> None:
+        task = task or addition()
+        self.defaults = {"prompts_per_step": 32, "group_size": 4, "max_new_tokens": max_new_tokens}
+        self.bonus = 0.0  # added to every score in training
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            blank = tiny.create(Path(folder))
+            self.tokenizer = blank.tokenizer
+            self.train, self.held_out = (
+                encode(problems, self.tokenizer, raw=True, limit=64, demonstration_limit=64)
+                for problems in (task.train, task.held_out[:400])
+            )
+            tiny.warm_up(blank, self.train, accuracy, seed, Path(folder, "start"))
+            self.start = Pretrained(Path(folder, "start")).load()
+
+    def questions(self, seed: str, count: int) -> list[Question]:
+        return Random(seed).choices(self.train, k=count)
+
+    def examples(self, seed: str, count: int) -> Rollouts:
+        """Training prompts with their right answers, for SFT."""
+        return as_batch(demonstrations(self.questions(seed, count), range(count)), CPU)
+
+    def is_right(self, question: Question, completion: list[int]) -> bool:
+        """It must stop by itself. Any working before a ">" is not marked."""
+        stopped = completion[-1] in self.tokenizer.stop_ids
+        return stopped and self.tokenizer.text(completion).rpartition(">")[2] == question.problem.answer
+
+    def answer(self, policy: Transformer, questions: Sequence[Question], seed: str, **sampling: Any) -> Rollouts:
+        """Sampled answers, with a score of 1 if right and 0 if wrong."""
+        sampling = {"max_new_tokens": self.defaults["max_new_tokens"], "max_rows": 1024} | sampling
+        prompts, seeds = [q.prompt for q in questions], [f"{seed}/{i}" for i in range(len(questions))]
+        episodes = generate(policy, prompts, seeds, stop_ids=self.tokenizer.stop_ids, **sampling)
+        scores = [float(self.is_right(questions[e.group], e.completion)) for e in episodes]
+        return replace(Rollouts.of(episodes, CPU), score=torch.tensor(scores))
+
+    def sample(self, policy: Transformer, seed: str, hp: Hyperparameters) -> Rollouts:
+        sampling = {"samples": hp.group_size, "max_new_tokens": hp.max_new_tokens, "temperature": hp.temperature}
+        batch = self.answer(policy, self.questions(seed, hp.prompts_per_step), seed, **sampling)
+        return replace(batch, score=batch.score + self.bonus)
+
+    def measure(self, policy: Transformer) -> dict[str, float]:
+        """On held-out problems, sampled at temperature 1."""
+        batch = self.answer(policy, self.held_out, "held out")
+        return {"accuracy": float(batch.score.mean()), "length": float(batch.acted.sum() / len(batch))}
+
+
+def count_ones(batch: Rollouts) -> Tensor:  # [rows]
+    return ((batch.tokens == 1) & batch.acted).sum(-1).float()
+
+
+class Words:
+    """Texts of `length` numbered words, after a prompt of one word. With few words, every text can be listed."""
+
+    def __init__(
+        self,
+        seed: int,
+        words: int = 3,
+        length: int = 4,
+        reward: Callable[[Rollouts], Tensor] = count_ones,
+        stop: Sequence[int] = (),
+    ) -> None:
+        self.words, self.length, self.reward, self.stop = words, length, reward, stop
+        self.defaults = {"prompts_per_step": 1, "group_size": 64, "max_new_tokens": length}
+        self.arch = Architecture(vocab=words, width=48, layers=2, heads=4, kv_heads=4, head_dim=12, mlp_width=96)
+        self.start = random_model(self.arch, seed)
+
+    def write(self, policy: Transformer, seed: str, size: int, groups: int = 1, temperature: float = 1.0) -> Rollouts:
+        """Scored texts, in `groups` of `size`."""
+        prompts, seeds = [[0]] * groups, [f"{seed}/{group}" for group in range(groups)]
+        sampling: dict[str, Any] = {"samples": size, "temperature": temperature, "max_rows": 1024}
+        return self._scored(
+            generate(policy, prompts, seeds, max_new_tokens=self.length, stop_ids=self.stop, **sampling)
+        )
+
+    def every_text(self) -> Rollouts:
+        """In dictionary order. An expectation is then an exact sum over these rows."""
+        texts = itertools.product(range(self.words), repeat=self.length)
+        return self._scored([Episode([0], 0, list(text), [0.0] * self.length) for text in texts])
+
+    def _scored(self, episodes: list[Episode]) -> Rollouts:
+        batch = Rollouts.of(episodes, CPU)
+        with torch.no_grad():
+            return replace(batch, score=self.reward(batch))
+
+    def sample(self, policy: Transformer, seed: str, hp: Hyperparameters) -> Rollouts:
+        return self.write(policy, seed, hp.group_size, hp.prompts_per_step, hp.temperature)
+
+    @torch.no_grad()
+    def measure(self, policy: Transformer) -> dict[str, float]:
+        """On fresh texts. The KL is from the starting policy, in nats a text."""
+        batch = self.write(policy, "fresh", size=64, groups=8)
+        kl = (batch.sampler_logp - token_logprobs(self.start, batch)[0]).sum(-1)
+        return {"reward": float(batch.score.mean()), "kl": float(kl.mean())}
+
+
+def random_model(arch: Architecture, seed: int, spread: float = 0.02) -> Transformer:
+    """With small weights, a policy is nearly uniform."""
+    model, generator = Transformer(arch), torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.data = spread * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def scalar_model(arch: Architecture, seed: int, spread: float = 0.02) -> Transformer:
+    """A critic or a reward model: one number for each token, in place of logits."""
+    model = random_model(replace(arch, scalar_head=True), seed + 1000, spread)
+    # As in --algo reward. The head reads a normalised vector, so a smaller one would put a ceiling on the scores.
+    model.get_parameter("head.weight").data *= (arch.width + 1) ** -0.5 / spread
+    return model
