@@ -54,6 +54,6 @@ def extend_dft(work: Work) -> None:
     logp = (-3 * torch.rand(12)).requires_grad_()
     loss, p = work.dft_loss(logp), logp.exp()
     mistakes = {"That is plain SFT. Where is the weight?": -logp, "A loss is minimised. Check the sign.": p * logp}
-    expect(loss, -p * logp, "The weight is a probability, not a log-prob.", mistakes)
+    expect(loss, -p * logp, "The value should be the token's SFT loss, times its probability.", mistakes)
     mistakes = {"The gradient flows through the weight too. It should be a constant.": -p * (1 + logp)}
     expect(slope(loss, logp), -p, "The value is right. Only the weight should be held constant.", mistakes)

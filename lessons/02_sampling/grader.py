@@ -58,3 +58,4 @@ def extend_min_p(work: Work) -> None:
         "Each row has a likeliest token of its own.": among(p >= share * p.max()),
     }
     expect(work.min_p(logits, share), among(stays), "Compare probabilities, not logits, with the bar.", mistakes)
+    expect(work.min_p(logits, 1.0), among(logits == best), "A token that just reaches the bar stays. Try a share of 1.")

@@ -65,7 +65,7 @@ def main(options: lab.Options) -> None:
     speed, gap, heat = lab.panels(
         ("The cache keeps a token cheap", "tokens so far", "milliseconds for the next token"),
         ("It is exact, if positions go on counting", "token of the answer", "error in the log-probs (nats)"),
-        ("Cold is best once, warm is best of eight", "temperature", "held-out problems solved"),
+        ("More tries want a higher temperature", "temperature", "held-out problems solved"),
     )
     lengths = [16, 64, 128, 256, 512, 768, 1024][: options.count(7)]
     for name, cached in {"no cache": False, "cache": True}.items():

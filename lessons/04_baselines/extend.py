@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 
-def best_baselines(reward: Tensor, score: Tensor) -> Tensor:
+def best_baselines(reward: Tensor, g: Tensor) -> Tensor:
     """For each row, an estimate of the baseline with the least variance, which leaves the gradient unbiased.
 
     reward: [rows].
-    score:  [rows, parameters], each completion's grad log pi.
+    g:      [rows, parameters], each completion's score: the gradient of its log-prob.
     Returns [rows].
     """
     raise NotImplementedError

@@ -23,7 +23,7 @@ def judge(text: list[int]) -> float | None:
 
 
 def advantages(scores: list[float | None]) -> Tensor:  # -> [rows]
-    """How much better than the batch's mean each text was judged to be."""
+    """How much better than the mean each text was judged to be. Only the judge's opinions should have any effect."""
     reward = torch.tensor([score or 0.0 for score in scores])
     return reward - reward.mean()
 

@@ -12,18 +12,18 @@ from nanorl import Hyperparameters, Rollouts
 from nanorl.losses.ppo import PPO, whiten
 
 
-def n_step(reward: Tensor, value: Tensor, mask: Tensor, gamma: float, n: int) -> Tensor:
-    """The n-step advantage: trust the next n rewards, and the critic from there on.
+def k_step(reward: Tensor, value: Tensor, mask: Tensor, gamma: float, k: int) -> Tensor:
+    """The k-step advantage: trust the next k rewards, and the critic from there on.
 
     reward, value: [rows, time], with 0 where mask is False.
-    mask:          [rows, time], True on one unbroken run of tokens. n may be longer than the row.
+    mask:          [rows, time], True on one unbroken run of tokens. k may be longer than the row.
     Returns [rows, time], with 0 where mask is False.
     """
     raise NotImplementedError
 
 
 def two_step(batch: Rollouts, hp: Hyperparameters) -> Tensor:
-    return whiten(n_step(batch.reward, batch.old_value, batch.mask, hp.gamma, 2), batch.mask)
+    return whiten(k_step(batch.reward, batch.old_value, batch.mask, hp.gamma, 2), batch.mask)
 
 
 ALGORITHM = replace(PPO, advantages=two_step)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, which holds `lessons`
 
+import torch
 from torch import Tensor
 
 from lessons import lab

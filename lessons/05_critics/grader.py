@@ -51,20 +51,21 @@ def find_telescope(work: Work) -> None:
     expect(work.token_rewards(torch.arange(3)), torch.tensor([0, 1, 0]), "token_rewards was right as it came.")
 
 
-def extend_n_step(work: Work) -> None:
-    """It is the sum of n discounted TD errors: TD at n = 1, and Monte Carlo when n is long."""
+def extend_k_step(work: Work) -> None:
+    """It is the sum of k discounted TD errors: TD at k = 1, and Monte Carlo when k is long."""
     batch = random_batch()
     mask, value, time = batch.acted, batch.old_value, batch.acted.shape[1]
     reward = torch.randn_like(value) * mask
-    delta = torch.nn.functional.pad(gae(reward, value, mask, 0.8, 0), (0, 30))
 
-    def steps(n: int) -> torch.Tensor:
-        return torch.stack([0.8**k * delta[:, k : k + time] for k in range(n)]).sum(0) * mask
+    def everywhere(k: int) -> torch.Tensor:
+        errors = torch.nn.functional.pad(gae(reward, value, mask | True, 0.8, 0), (0, 30))
+        return torch.stack([0.8**i * errors[:, i : i + time] for i in range(k)]).sum(0)
 
-    for n in (1, 2, 3, 20):
+    for k in (1, 2, 3, 20):
         mistakes = {
-            "That is one step too many.": steps(n + 1),
-            "This is Q. An advantage is relative.": steps(n) + value,
+            "That is one step too many.": everywhere(k + 1) * mask,
+            "This is Q. An advantage is relative.": everywhere(k) * mask + value,
+            "The prompt's tokens are no actions, and get no advantage.": everywhere(k),
         }
-        hint = f"It fails at n = {n}. How often is V discounted, and what is it beyond the end?"
-        expect(work.n_step(reward, value, mask, 0.8, n) * mask, steps(n), hint, mistakes)
+        hint = f"It fails at k = {k}. How often is V discounted, and what is it beyond the end?"
+        expect(work.k_step(reward, value, mask, 0.8, k), everywhere(k) * mask, hint, mistakes)

@@ -36,7 +36,10 @@ def find_ratio(work: Work) -> None:
         return torch.distributions.Categorical(logits=logits / temperature).log_prob(words)
 
     mistakes = {
-        "Add up the trainer's probabilities of all the words at one position.": sampler(1) / temperature,
+        "Add up the trainer's probabilities of all the words at one position, at a temperature other than 1.": sampler(
+            1
+        )
+        / temperature,
         "The sampler used a temperature. The trainer must describe the same policy.": sampler(1),
     }
     expect(work.log_probs(logits, words, temperature), sampler(temperature), "Compare with lesson 02.", mistakes)

@@ -16,7 +16,7 @@ def global_advantages(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """REINFORCE++: each token's reward-to-go, scaled to mean 0 and variance 1 over all the batch's actions.
 
     batch.reward is [rows, time], with the KL penalty already taken off each token. batch.mask marks the actions,
-    and hp.gamma is the discount. You may use the functions in nanorl.losses.
+    and hp.gamma is the discount. You may import from nanorl.losses.reinforce and nanorl.losses.ppo.
     Returns [rows, time].
     """
     raise NotImplementedError

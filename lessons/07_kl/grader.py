@@ -56,5 +56,5 @@ def extend_global(work: Work) -> None:
         ),
         "hp.gamma has no effect here.": ppo.whiten(reinforce.reward_to_go(batch.reward, mask), mask),
     }
-    hint = "Start from batch.reward, and take one mean and one variance for the whole batch."
+    hint = "Start from batch.reward. Is there one mean and one variance, and are they over the actions alone?"
     expect(batch.advantage, ppo.whiten(returns, mask), hint, mistakes, tolerance=1e-2)  # N or N - 1: either will do

@@ -69,10 +69,18 @@ def main(options: lab.Options) -> None:
             measure=lambda policy: {"kl": exact_kl(text_logp(policy), start)},
             **settings,
         )
-        lab.plot(training, rows, "kl", name, color=["black", "C3", "C0", "C1", "C2"][number])
+        lab.plot(
+            training,
+            rows,
+            "kl",
+            name,
+            color=["lightgrey", "C3", "C0", "C1", "C2"][number],
+            linewidth=1.5 if number else 6,
+        )
         results[f"{name}, final KL"] = rows[-1]["kl"]
     best = results["the optimum, final KL"] = exact_kl((start + texts.score / BETA).log_softmax(-1), start)
     training.axhline(best, linestyle=":", color="grey", label="the optimum")
+    training.legend(fontsize="small", ncols=2, loc="lower right")
     lab.finish(options, bias, results)
 
 

@@ -25,7 +25,8 @@ def implement_likelihood(work: Work) -> None:
 def implement_range(work: Work) -> None:
     """A margin of 200 gives a finite loss."""
     got = work.votes_loss(torch.tensor([200.0]), torch.tensor([0.0]), torch.tensor([0.5]))
-    expect(got, torch.tensor([100.0]), "sigmoid(-200) is 0 in float32. PyTorch can take the log of it in one step.")
+    mistakes = {"sigmoid(-200) is 0 in float32. PyTorch can take its log in one step.": torch.tensor([torch.inf])}
+    expect(got, torch.tensor([100.0]), "Get the first check to pass, and then try scores of 200 and 0.", mistakes)
 
 
 def find_reading(work: Work) -> None:
@@ -64,3 +65,5 @@ def extend_dpo(work: Work) -> None:
     expect(loss, pair_loss(reward), "Work out each answer's score first. The rest is this lesson's loss.", mistakes)
     pull = beta * -torch.expm1(-pair_loss(reward)).repeat_interleave(2) * torch.tensor([-1, 1]).repeat(6)
     expect(slope(loss, logp)[:, 0], pull, "The value is right, but both answers need a gradient.")
+    far = work.dpo_loss(torch.tensor([[-400.0], [0]]), torch.zeros(2, 1), 0.5)
+    expect(far, torch.tensor([200.0]), "A margin of -200 should cost 200, but its sigmoid is 0 in float32.")

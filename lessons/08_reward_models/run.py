@@ -17,7 +17,7 @@ def main(options: lab.Options) -> None:
     results: dict[str, float] = {}
     loss, scatter, calibration = lab.panels(
         ("Too few pairs are learned by heart", "step", "held-out loss (nats a pair)"),
-        ("Enough pairs give back the truth", "true reward", "learned reward, less its mean"),
+        ("More pairs come nearer the truth", "true reward", "learned reward, less its mean"),
         ("The overfitted model is too sure", "confidence in its own choice", "share of pairs ranked right"),
     )
     world, steps = preferences.world(seed), options.count(250)
@@ -44,6 +44,9 @@ def main(options: lab.Options) -> None:
             f"{name}, correlation with the truth": float(torch.stack([scores, held_out.score]).corrcoef()[0, 1]),
         }
     loss.axhline(float(pair_loss(held_out.score).mean()), linestyle="--", color="grey", label="the true reward")
+    scatter.axline((float(held_out.score.mean()), 0), slope=1, linestyle="--", color="grey", label="exact")
+    scatter.set_ylim(-9, 12)
+    scatter.legend(fontsize="small", ncols=3, loc="upper center", markerscale=3)
     calibration.plot([0.5, 1], [0.5, 1], "--", color="grey", label="calibrated")
     lab.finish(options, loss, results)
 

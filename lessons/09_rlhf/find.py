@@ -9,6 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, which holds `lessons`
 
+import torch
 from torch import Tensor
 
 from lessons import lab
@@ -17,7 +18,7 @@ from nanorl.logprobs import token_logprobs
 
 
 def best(score: Tensor, k: int) -> Tensor:  # [prompts, group] -> the same
-    """True for the k highest scores of each group."""
+    """True for exactly k of each group: those with the highest scores."""
     rank = score.argsort(dim=-1, descending=True)
     return rank < k
 

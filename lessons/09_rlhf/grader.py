@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from lessons.grading import Work, expect, random_batch, weighed
+from lessons.grading import Hint, Work, expect, random_batch, weighed
 
 
 def implement_enumeration(work: Work) -> None:
@@ -24,7 +24,12 @@ def implement_enumeration(work: Work) -> None:
             "That is the chance that the winner is no better than this answer.": (reward <= reward[:, None]).double()
             @ want,
         }
-        expect(work.best_of_n(p, reward, n), want, "Try the lesson's worked example. Does it add up to 1?", mistakes)
+        expect(
+            work.best_of_n(p, reward, n),
+            want,
+            "Try the lesson's example, and then shuffle it. Do the chances follow their answers?",
+            mistakes,
+        )
 
 
 def find_selection(work: Work) -> None:
@@ -38,6 +43,8 @@ def find_selection(work: Work) -> None:
         "Now the worst are kept.": score <= score.kthvalue(3, keepdim=True).values,
     }
     expect(kept, score >= score.kthvalue(6, keepdim=True).values, "Each group should keep its own k best.", mistakes)
+    if work.best(torch.tensor([[1.0, 0, 0, 0]]), 2).sum() != 2:
+        raise Hint("With the scores [1, 0, 0, 0] and k = 2, it must still keep just two.")
     logp, kept = torch.randn(4, 3), torch.arange(4) < 2
     expect(work.imitation_loss(logp, kept), -logp[:2].sum() / 2, "imitation_loss was right as it came.")
 
@@ -53,6 +60,8 @@ def extend_weights(work: Work) -> None:
         "A small BETA should favour the best answer more, not less.": batch.per_token((reward * work.BETA).softmax(-1)),
         "A group's weights should add up to 1.": batch.per_token(odds),
     }
-    expect(weighed(work.ALGORITHM, batch).advantage, want, "With equal rewards, the weights are equal.", mistakes)
+    expect(
+        weighed(work.ALGORITHM, batch).advantage, want, "Add up one group's weights. Which axis is the group?", mistakes
+    )
     higher = weighed(work.ALGORITHM, replace(batch, score=batch.score + 900)).advantage
     expect(higher, want, "900 more for every answer should change nothing, but exp overflows.")

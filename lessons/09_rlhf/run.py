@@ -36,7 +36,12 @@ def main(options: lab.Options) -> None:
         figures = {"kl": kl, "learned": texts.score, "true": preferences.true_reward(texts), "distinct": distinct}
         return {name: float(values.mean()) for name, values in figures.items()}
 
-    panels = lab.panels(*[(name, "KL from the start (nats a text)", "gain in reward") for name in ARMS])
+    titles = [
+        "Without KL, the true reward collapses",
+        "With KL, it stays near its peak",
+        "Rejection sampling is hacked too",
+    ]
+    panels = lab.panels(*[(title, "KL from the start (nats a text)", "gain in reward") for title in titles])
     for axes, (name, settings) in zip(panels, ARMS.items(), strict=True):
         rows = lab.train(world, steps=options.count(200), lr=5e-4, seed=seed, measure=measure, **settings)
         start = rows[0]

@@ -16,7 +16,8 @@ from nanorl.losses.ppo import token_mean
 def batch_scaled(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """A = (R - the mean of its group) / (the standard deviation of all the batch's rewards + 1e-6).
 
-    batch.total_reward() is [prompts, group], and batch.per_token takes that shape. You may use nanorl.losses.
+    batch.total_reward() is [prompts, group], and batch.per_token takes that shape.
+    You may import from nanorl.losses.reinforce.
     Returns [rows, time], which is exactly 0 in a tied group.
     """
     raise NotImplementedError

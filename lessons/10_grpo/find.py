@@ -39,7 +39,7 @@ def main(options: lab.Options) -> None:
         norm = learner.step(loss)
         if step == 1 or step % 20 == 0:
             kl = abs(world.measure(learner.model)["kl"])
-            print(f"step {step}: gradient norm {norm:.2f}, KL from the start {kl:.3f}")
+            print(f"step {step}: gradient norm {norm:.1e}, KL from the start {kl:.3f}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def implement_empty_rows(work: Work) -> None:
 def find_ties(work: Work) -> None:
     """A tied group has no advantage, and any other has the usual one."""
     if work.advantages(-torch.rand(200, 1).repeat(1, 12)).count_nonzero():
-        raise Hint("Print the advantages, and then each part of their formula, to ten digits.")
+        raise Hint(
+            "Print each part of the formula to ten digits. A larger epsilon only shrinks it, and Adam scales it back."
+        )
     reward = torch.randn(4, 12) * torch.tensor([1, 1e-3, 30, 0])[:, None]
     hint = "Ties are fine now, but a group whose rewards really differ, even by 0.001, must keep its advantages."
     expect(work.advantages(reward), grpo.group_advantages(reward, eps=1e-8), hint, tolerance=1e-2)

@@ -53,7 +53,7 @@ def find_finite(work: Work) -> None:
                 "The value is finite, but its gradient is NaN. Hiding a NaN afterwards does not hide it from backward."
             )
         want = softmax_forward(given.detach()[0], torch.zeros(3, dtype=torch.long), 1.0)[1]
-        expect(got[0], want, "It is finite, but not accurate. bf16 has under three digits: leave it first.")
+        expect(got[0], want, "It is finite, but not accurate. bf16 has under three digits: do not compute in it.")
         logp = given.detach().float().log_softmax(-1).clamp(min=-1e4)
         pull = -logp.exp() * (logp + want[:, None])
         expect(slope(got, given), pull, "The value is right, but part of its gradient is cut off.", tolerance=2e-2)

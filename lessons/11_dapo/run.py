@@ -73,6 +73,8 @@ def main(options: lab.Options) -> None:
         lab.plot(accuracy, rows, "accuracy", name, x="sampled")
         results |= lab.accuracies(name, rows) | {f"{name}, thousands of answers": rows[-1]["sampled"] / 1000}
 
+    accuracy.locator_params(axis="x", nbins=5)
+
     world = Puzzles(seed, 0.0 if options.short else 0.33, parity(), max_new_tokens=14)
     for name, limit in LIMITS.items():
         rows = lab.train(world, DAPO, steps=options.count(20), lr=1e-4, seed=seed, prompts_per_step=16, **OFF | limit)
@@ -83,8 +85,8 @@ def main(options: lab.Options) -> None:
     for name, remedy in REMEDIES.items():
         sizes: dict[str, Any] = {"prompts_per_step": 4, "group_size": 32, "steps": options.count(60)}
         rows = lab.train(words, PLAIN, lr=7e-4, seed=seed, **sizes | OFF | remedy)
-        lab.plot(entropy, rows, "entropy", name)
-        lab.plot(reward, rows, "reward", name)
+        lab.plot(entropy, rows, "entropy", name, linestyle="--" if name == "clip-higher" else "-")
+        lab.plot(reward, rows, "reward", name, linestyle="--" if name == "clip-higher" else "-")
         results[f"{name}, entropy at step 25"] = rows[:26][-1]["entropy"]
         results[f"{name}, final reward"] = rows[-1]["reward"]
     lab.finish(options, accuracy, results)

@@ -18,6 +18,6 @@ def advantages(scores: list[float | None]) -> Tensor:
     return (reward - reward.nanmean()).nan_to_num(0.0)
 
 
-def best_baselines(reward: Tensor, score: Tensor) -> Tensor:
-    size = score.square().sum(-1)
+def best_baselines(reward: Tensor, g: Tensor) -> Tensor:
+    size = g.square().sum(-1)
     return (reward @ size - reward * size) / (size.sum() - size)

@@ -19,8 +19,8 @@ def td_errors(reward: Tensor, value: Tensor) -> Tensor:
     return reward + torch.cat([value[:, 1:], torch.zeros_like(value[:, :1])], dim=1) - value
 
 
-def n_step(reward: Tensor, value: Tensor, mask: Tensor, gamma: float, n: int) -> Tensor:
+def k_step(reward: Tensor, value: Tensor, mask: Tensor, gamma: float, k: int) -> Tensor:
     target = value
-    for _ in range(n):  # each round puts one more real reward in front of the critic's guess
+    for _ in range(k):  # each round puts one more real reward in front of the critic's guess
         target = reward + gamma * torch.nn.functional.pad(target[:, 1:], (0, 1))
     return (target - value) * mask

@@ -30,6 +30,7 @@ WRONG_ANSWERS = {
         ("manual_seed(seed)", "manual_seed(0)", "Another seed"),
     ],
     "02 extend": [
+        ("p >= share", "p > share", "just reaches the bar"),
         ("p / p.sum(-1, keepdim=True)", "p", "no longer add up"),
         (" * p.amax(-1, keepdim=True)", "", "not `share` itself"),
         ("p.amax(-1, keepdim=True)", "p.max()", "token of its own"),
@@ -67,8 +68,8 @@ WRONG_ANSWERS = {
     ],
     "04 extend": [
         (" - reward * size) / (size.sum() - size)", " + 0 * size) / size.sum()", "its own row"),
-        ("score.square().sum(-1)", "torch.ones_like(reward)", "That is RLOO"),
-        ("score.square().sum(-1)", "score.norm(dim=-1)", "length squared"),
+        ("g.square().sum(-1)", "torch.ones_like(reward)", "That is RLOO"),
+        ("g.square().sum(-1)", "g.norm(dim=-1)", "length squared"),
     ],
     "05 implement": [
         ("gamma * lam * later", "gamma * later", "lambda has no effect"),
@@ -84,7 +85,11 @@ WRONG_ANSWERS = {
         ),
     ],
     "05 find": [("torch.zeros_like(value[:, :1])", "value[:, -1:]", "still to come")],
-    "05 extend": [("range(n)", "range(n + 1)", "one step too many"), ("(target - value)", "target", "This is Q")],
+    "05 extend": [
+        ("(target - value) * mask", "target - value", "are no actions"),
+        ("range(k)", "range(k + 1)", "one step too many"),
+        ("(target - value)", "target", "This is Q"),
+    ],
     "06 implement": [
         (
             "torch.where(advantage > 0, rho > 1 + high, rho < 1 - low)",
@@ -131,6 +136,7 @@ WRONG_ANSWERS = {
         ("len(text) - 1 for", "max(i for i, word in enumerate(text) if word) for", "may end in word 0"),
     ],
     "08 extend": [
+        ("F.logsigmoid(score[0::2] - score[1::2])", "(score[0::2] - score[1::2]).sigmoid().log()", "should cost 200"),
         ("score[0::2] - score[1::2]", "score[1::2] - score[0::2]", "first of its pair"),
         ("beta * (logp", "(logp", "beta has no effect"),
         ("(logp - ref_logp)", "logp", "reference has no effect"),
@@ -142,7 +148,10 @@ WRONG_ANSWERS = {
         ("no_better**n - (no_better - p) ** n", "(no_better**n - (no_better - p) ** n)[reward.argsort()]", "them back"),
         (" - (no_better - p) ** n", "", "no better than this answer"),
     ],
-    "09 find": [(", descending=True", "", "the worst are kept")],
+    "09 find": [
+        ("rank < k", "score >= score.topk(k).values[:, -1:]", "just two"),
+        (", descending=True", "", "the worst are kept"),
+    ],
     "09 extend": [
         ("BETA).softmax(-1)", "BETA).flatten().softmax(-1)", "its own prompt"),
         ("total_reward() / BETA", "total_reward() * BETA", "more, not less"),
