@@ -75,3 +75,14 @@ def test_the_dry_run_estimate_is_within_a_quarter_of_the_peak(ranks, tmp_path):
 def test_the_gpu_check_passes_its_rehearsal():
     said = run(sys.executable, "-m", "tests.gpu_check", "--device", "cpu", env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
     assert said.stdout.count(" ok ") >= 20
+
+
+def test_the_sentiment_recipe_pleases_a_judge_that_it_never_saw(public_data, tmp_path):
+    data, (sft, judge, ppo) = public_data / "reviews", (tmp_path / name for name in ("sft", "reward", "ppo"))
+    command(sft, recipe="sentiment", data=data, algo="sft")
+    command(judge, recipe="sentiment", data=data, algo="reward")
+    command(ppo, recipe="sentiment", data=data, model=sft, reward=judge)
+    assert metrics(judge)[-1]["eval/accuracy"] >= 0.85
+    table = run(sys.executable, "benchmarks/sentiment.py", sft, ppo, "--data", data, timeout=1000).stdout
+    before, after = (float(line.split("|")[2].partition("%")[0]) for line in table.splitlines()[-2:])
+    assert before < 70 and after >= 85
