@@ -11,6 +11,7 @@ from nanorl.hyperparameters import Hyperparameters, setting
 from nanorl.run import tiny
 from nanorl.run.folder import saved_config
 from nanorl.settings import checked
+from nanorl.task_settings import TaskSettings
 from nanorl.tasks import catalog, rewards
 
 # --resume lets these change. They alter how a run is computed or watched, not what it learns.
@@ -18,7 +19,7 @@ FREE_ON_RESUME = (
     *("steps", "token_budget", "out", "resume", "dry_run"),
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
-    *("save_every", "keep_checkpoints", "eval_every", "quiet"),
+    *("save_every", "keep_checkpoints", "eval_every", "quiet", "tool_workers", "unsandboxed_python"),
 )
 _RECIPES = Path(__file__).parent / "recipes"
 _STAGES = ("sft", "reward", "rl")
@@ -32,14 +33,22 @@ _USED_ONLY_BY = {
     _CLIP: ["ppo", "grpo", "dr-grpo", "dapo"],
     _DAPO: ["dapo"],
     ("best_k",): ["rejection"],
-    ("reward", "kl_coef", "entropy_coef", "epochs", "mini_batches", "loss_mean"): [
-        n for n in BUILT_IN if n != "reward"
-    ],
+    (
+        "reward",
+        "kl_coef",
+        "entropy_coef",
+        "epochs",
+        "mini_batches",
+        "loss_mean",
+        "tools",
+        "system_prompt",
+        "chat_arg",
+    ): [n for n in BUILT_IN if n != "reward"],
 }
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
-class Config(Hyperparameters):
+class Config(TaskSettings, Hyperparameters):
     """Train a language model. The algorithm, the tiny model, the task and a recipe each change some of the
     defaults shown here, in that order; --dry-run prints the result.
 
@@ -49,10 +58,12 @@ class Config(Hyperparameters):
     algo: str = setting("grpo", f"{', '.join(BUILT_IN)}, or your own .py file")
     model: str | None = setting(None, "hub name or folder; without it, a tiny model is made and warmed up")
     task: str | None = setting(None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition")
-    data: str | None = setting(None, "a JSON Lines or CSV file, or a folder with train.jsonl and test.jsonl")
+    data: str | None = setting(None, "JSON Lines, JSON, CSV, TSV, text or parquet; or a folder with train.* and test.*")
     eval_data: str | None = setting(None, "held-out problems; without it, a tenth of --data")
     reward: tuple[str, ...] = setting(
-        (), "answer (the default), file.py:function or a reward model's folder, then @weight; repeatable"
+        (),
+        "answer (the default), format, length, repetition, file.py:function, module:function or a reward model's "
+        "folder, then @weight; repeatable",
     )
     recipe: str | None = setting(None, "a named set of defaults, or your own .toml file")
     steps: int = setting(100, "batches to train on", least=0)
@@ -61,8 +72,6 @@ class Config(Hyperparameters):
     )
     seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
     critic: str | None = setting(None, "a reward model that PPO's critic starts from; without it, --model")
-    unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
-    raw: bool = setting(False, "use prompts as they are, with no chat template")
     max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
     loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
         None, "how token losses are averaged, in place of the algorithm's own way"
@@ -70,6 +79,7 @@ class Config(Hyperparameters):
     start_accuracy: float = setting(
         0.2, "the tiny model is warmed up to about this; 0 leaves it random", least=0, below=1
     )
+    start_steps: int | None = setting(None, "warm it up for this many steps, whatever its accuracy", least=0)
 
     lr: float = setting(1e-6, "AdamW's peak learning rate", least=0)
     critic_lr: float | None = setting(None, "the critic's; without it, the same as --lr", least=0)
@@ -103,7 +113,7 @@ class Config(Hyperparameters):
     def __init__(self, **settings: Any) -> None:
         given = _absolute(checked(Config, settings), Path.cwd())
         if given.get("recipe") and not given.get("resume"):  # a saved run has its recipe in it, and the flags on top
-            given = _recipe(given["recipe"], given.get("algo")) | given
+            given = _recipe(given["recipe"], given) | given
         for name, value in (_resumed(given) if given.get("resume") else _with_defaults(given)).items():
             object.__setattr__(self, name, value)
         self._check_together()
@@ -178,8 +188,8 @@ def _resumed(given: dict[str, Any]) -> dict[str, Any]:
     return saved | given
 
 
-def _recipe(name: str, algo: str | None) -> dict[str, Any]:
-    """Its top-level keys, and over them those of the stage that `algo` belongs to."""
+def _recipe(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Its top-level keys, and over them those of the stage that the algorithm belongs to."""
     path = Path(name) if name.endswith(".toml") else _RECIPES / f"{name}.toml"
     if not path.is_file():
         names = ", ".join(sorted(recipe.stem for recipe in _RECIPES.glob("*.toml")))
@@ -190,14 +200,16 @@ def _recipe(name: str, algo: str | None) -> dict[str, Any]:
         stages = table.pop("stages", {})
         if not isinstance(stages, dict) or not all(s in _STAGES and isinstance(stages[s], dict) for s in stages):
             raise UserError("its stages must be the tables [stages.sft], [stages.reward] and [stages.rl].")
-        own, algo = table.get("algo"), algo or table.get("algo")
+        own, algo = table.get("algo"), given.get("algo") or table.get("algo")
+        if missing := [flag(key) for key in map(str, table.pop("needs", [])) if not given.get(key.replace("-", "_"))]:
+            raise UserError(f"it needs {' and '.join(missing)}.")
         table |= stages.get(algo if algo in _STAGES else "rl", {})
         settings = checked(Config, {key.replace("-", "_"): value for key, value in table.items()})
         if algo != own and algo in BUILT_IN:  # under another algorithm, what only the recipe's own can use goes
             idle = {name for names, users in _USED_ONLY_BY.items() if algo not in users for name in names}
             settings = {name: value for name, value in settings.items() if name not in idle}
         return _absolute(settings, path.parent)
-    except (OSError, ValueError, UserError) as error:
+    except (OSError, ValueError, TypeError, UserError) as error:
         raise UserError(f"the recipe {name}: {error}") from None
 
 
@@ -219,7 +231,13 @@ def _absolute(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         if is_path:
             result[name] = full(value)
     if "reward" in settings:
-        files = [rewards.parse(spec)[0] for spec in settings["reward"]]
+        parsed = [rewards.parse(spec) for spec in settings["reward"]]
+        files = [file if file.endswith(".py") or not name else "" for file, name, _ in parsed]  # a module is no path
         specs = zip(settings["reward"], files, strict=True)
         result["reward"] = tuple(full(file) + spec[len(file) :] if file else spec for spec, file in specs)
+    if "tools" in settings:
+        parts = [spec.rpartition(":") for spec in settings["tools"]]
+        result["tools"] = tuple(
+            (full(file) if file.endswith(".py") else file) + colon + name for file, colon, name in parts
+        )
     return result

@@ -5,13 +5,14 @@ In every [rows, time] tensor, position t describes token t: its log-prob, its re
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
     """One row, as plain lists, while it is being written."""
 
@@ -20,6 +21,11 @@ class Episode:
     completion: list[int] = field(default_factory=list)
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
     finished: bool = False
+    told: set[int] = field(default_factory=set)  # the places in the completion that a tool wrote
+
+    @property
+    def acted(self) -> list[bool]:
+        return [place not in self.told for place in range(len(self.completion))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +54,14 @@ class Rollouts:
     def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
         time = max(len(e.prompt) + len(e.completion) for e in episodes)
 
-        def padded(rows: list[list[int]] | list[list[float]], dtype: torch.dtype) -> Tensor:
+        def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
             return torch.tensor([row + [0] * (time - len(row)) for row in rows], device=device, dtype=dtype)
 
         logp = padded([[0.0] * len(e.prompt) + e.logp for e in episodes], dtype)
         per_token = ("reward", "old_logp", "ref_logp", "old_value", "value_target", "advantage", "weight")
         return Rollouts(
             tokens=padded([e.prompt + e.completion for e in episodes], torch.long),
-            acted=padded([[0] * len(e.prompt) + [1] * len(e.completion) for e in episodes], torch.bool),
+            acted=padded([[False] * len(e.prompt) + e.acted for e in episodes], torch.bool),
             sampler_logp=logp,
             prompt_length=torch.tensor([len(e.prompt) for e in episodes], device=device),
             length=torch.tensor([len(e.prompt) + len(e.completion) for e in episodes], device=device),

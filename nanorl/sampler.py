@@ -8,6 +8,8 @@ and waiting rows move in when there is room for a group.
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from random import Random
 
 import torch
@@ -17,6 +19,29 @@ from torch import Tensor
 from nanorl.model import Transformer, precise
 from nanorl.packing import Packing
 from nanorl.rollouts import Episode, Rollouts
+
+
+@dataclass
+class Row:
+    episode: Episode
+    random: Random
+    reply: Future[list[int]] | None = None  # from a tool, while some of it is still unread
+    over: bool = False
+
+    def listen(self) -> None:
+        """Take one token of the reply in place of a drawn one. So it reaches the cache as any other token does.
+
+        Until the reply is there, the row stands still, and the others go on. An empty reply ends the episode.
+        """
+        if not (self.reply and self.reply.done()):
+            return
+        unread, episode = self.reply.result(), self.episode
+        self.over = not unread
+        if unread:
+            episode.told.add(len(episode.completion))
+            episode.completion.append(unread.pop(0))
+            episode.logp.append(0.0)
+        self.reply = self.reply if unread else None
 
 
 @torch.no_grad()
@@ -33,34 +58,44 @@ def generate(
     top_p: float = 1.0,
     max_rows: int = 256,
     on_token: Callable[[Episode], None] = lambda episode: None,
+    respond: Callable[[Episode], Future[list[int]] | None] = lambda episode: None,
 ) -> list[Episode]:
-    """`samples` completions of each prompt, in order. Temperature 0 is greedy."""
+    """`samples` completions of each prompt, in order. Temperature 0 is greedy.
+
+    `respond` is the environment. If a token has completed a call to a tool, it promises the tokens of the reply.
+    """
     episodes = [Episode(prompt, group) for group, prompt in enumerate(prompts) for _ in range(samples)]
     # Each row has its own random numbers, so its text does not depend on its neighbours or on its rank.
     randoms = [Random(f"{seed}/{sample}") for seed in seeds for sample in range(samples)]
-    waiting = deque(zip(episodes, randoms, strict=True))
+    waiting = deque(map(Row, episodes, randoms))
     slots = min(max_rows, len(episodes))
     cache = KVCache(model, slots, max(map(len, prompts), default=0) + max_new_tokens)
-    live: list[tuple[Episode, Random]] = []  # live[i] owns slot i
+    live: list[Row] = []  # live[i] owns slot i
 
     while waiting or live:
-        logits = [cache.decode([episode for episode, _ in live])] if live else []
+        logits = [cache.decode([row.episode for row in live])] if live else []
         room = slots - len(live)
         room -= room % min(samples, slots)  # whole groups, so that they share their prefill
         if arrivals := [waiting.popleft() for _ in range(min(room, len(waiting)))]:
-            logits.append(cache.prefill([episode for episode, _ in arrivals], first_slot=len(live)))
+            logits.append(cache.prefill([row.episode for row in arrivals], first_slot=len(live)))
             live += arrivals
+        if all(row.reply for row in live):  # nobody can go on until some tool has answered
+            wait([row.reply for row in live if row.reply], return_when=FIRST_COMPLETED)
 
-        uniform = [1 - random.random() for _, random in live]
+        uniform = [1.0 if row.reply else 1 - row.random.random() for row in live]
         tokens, logps = draw(torch.cat(logits), uniform, temperature, top_k, top_p)
-        for (episode, _), token, logp in zip(live, tokens.tolist(), logps.tolist(), strict=True):
-            episode.completion.append(token)
-            episode.logp.append(logp)
-            episode.finished = token in stop_ids
-            on_token(episode)
+        for row, token, logp in zip(live, tokens.tolist(), logps.tolist(), strict=True):
+            if row.reply:
+                row.listen()
+            else:
+                row.episode.completion.append(token)
+                row.episode.logp.append(logp)
+                row.reply = respond(row.episode)
+                row.over = row.episode.finished = token in stop_ids and not row.reply
+            on_token(row.episode)
 
         # Rows from the end fill the holes, so that the live slots stay one solid block.
-        goes_on = [not e.finished and len(e.completion) < max_new_tokens for e, _ in live]
+        goes_on = [not row.over and len(row.episode.completion) < max_new_tokens for row in live]
         remaining = sum(goes_on)
         holes = [slot for slot in range(remaining) if not goes_on[slot]]
         movers = [slot for slot in range(remaining, len(live)) if goes_on[slot]]

@@ -1,16 +1,24 @@
-"""Importing a user's own Python file: a reward function or an algorithm."""
+"""Importing a user's own Python file: a reward function, a tool or an algorithm."""
 
+import asyncio
 import functools
 import importlib.util
+import inspect
+import os
 import sys
+import threading
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from nanorl.console import TrainingStopped, UserError
+
+_loop_lock = threading.Lock()
 
 
 def import_file(path: Path) -> ModuleType:
@@ -33,9 +41,51 @@ def _import(path: Path, source: bytes) -> ModuleType:
     return module
 
 
+def import_function(source: str, name: str) -> Callable[..., Any]:
+    """From file.py, or from a module that is installed or lies in the current folder."""
+    if source.endswith(".py"):
+        module = import_file(Path(source))
+    else:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            module = importlib.import_module(source)
+        except Exception as error:
+            raise UserError(f"cannot import {source}: {describe(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise UserError(f"{source} has no function {name!r}.")
+    return function
+
+
+def awaited(result: Any) -> Any:
+    """What an async function gives, or each of a list of calls, which run together. Anything else is passed on."""
+
+    async def wait() -> Any:
+        return await (asyncio.gather(*result) if isinstance(result, list) else result)
+
+    if not inspect.isawaitable(result[0] if isinstance(result, list) and result else result):
+        return result
+    with _loop_lock:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since a client stays tied to its loop. In a thread, since a notebook has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def describe(error: Exception) -> str:
     """An exception from a user's code in one line, with the place in that code."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first frame is our own call
+    not_theirs = (
+        str(Path(__file__).parent) + os.sep,
+        *(str(Path(m.__file__ or "").parent) for m in (asyncio, futures, importlib)),
+        "<",
+    )
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     place = f" ({Path(own[-1].filename).name} line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

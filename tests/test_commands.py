@@ -64,7 +64,7 @@ def test_it_trains_without_triton_unix_modules_a_network_or_a_utf8_locale(tmp_pa
         ("train --top-k 5", "no setting --top-k"),
         ("train --algo grpo --gae-lambda 0.5", "does nothing with --algo grpo"),
         ("train --data none.jsonl", "cannot read"),
-        ("train --reward best", "expected answer, file.py:function or the folder"),
+        ("train --reward best", "file.py:function, module:function or the folder"),
         ("train --reward answer@high", "must be a number"),
         ("train --recipe none", "Choose gsm8k-llama-1b"),
         ("train --model ./none/at/all", "there is no model folder"),

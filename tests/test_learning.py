@@ -86,3 +86,25 @@ def test_the_sentiment_recipe_pleases_a_judge_that_it_never_saw(public_data, tmp
     table = run(sys.executable, "benchmarks/sentiment.py", sft, ppo, "--data", data, timeout=1000).stdout
     before, after = (float(line.split("|")[2].partition("%")[0]) for line in table.splitlines()[-2:])
     assert before < 70 and after >= 85
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_rl_teaches_the_tiny_model_to_use_the_calculator(seed, tmp_path):
+    command(tmp_path, task="calculator", seed=seed)
+    first, *_, last = metrics(tmp_path)
+    assert 0.05 <= first["eval/tools/used"] <= 0.3 and first["eval/accuracy"] <= 0.3
+    assert last["eval/tools/used"] >= last["eval/accuracy"] - 0.02 and last["eval/accuracy"] >= 0.85
+
+
+def test_without_the_calculator_those_sums_stay_too_hard(tmp_path):
+    command(tmp_path, task="calculator", tools="none")
+    assert metrics(tmp_path)[-1]["eval/accuracy"] < 0.3
+
+
+def test_smollm2_calls_the_calculator_after_a_short_sft_on_gsm8k(public_data, tmp_path):
+    shared = {"data": public_data / "gsm8k", "tools": "calculator", "max_new_tokens": 128, "eval_problems": 16}
+    command(tmp_path / "sft", algo="sft", model=SMOLLM, steps=24, prompts_per_step=4, lr=1e-4, **shared)
+    command(tmp_path / "rl", model=tmp_path / "sft", steps=2, prompts_per_step=2, group_size=4, **shared)
+    assert metrics(tmp_path / "sft")[0]["eval/tools/used"] == 0
+    last = metrics(tmp_path / "rl")[-1]
+    assert last["eval/tools/used"] > 0.5 and last["tools/calls"] > last["tools/errors"] and last["gap/mean"] < 0.1

@@ -144,7 +144,7 @@ def test_pairs_without_a_prompt_are_reported_and_do_not_change_how_the_others_ar
     data = write_rows(tmp_path / "a.jsonl", [*rows, {"input": "x", "chosen": "a", "rejected": "b"}])
     assert not Pretrained(fit(model, tmp_path / "run", data, eval_data=data), may_score=True).raw
     said = capsys.readouterr().err
-    assert "If it is in ['input'], name it prompt" in said and "1 of 21 rows, with no prompt" in said
+    assert "If it is in ['input'], give --prompt-column" in said and "1 of 21 rows, with no prompt" in said
 
 
 def test_a_text_beyond_its_context_is_refused(judge):

@@ -1,10 +1,31 @@
 """A user's reward function: what it is given, and what happens when it goes wrong."""
 
+import re
+import sys
+
+import pyarrow.parquet
 import pytest
+import tokenizers
 
 from nanorl import UserError
 from nanorl.run import checkpoints
-from tests.support import REWARDS, metrics, samples, train, write_rows
+from nanorl.tasks.built_in_rewards import BUILT_IN
+from nanorl.user_code import import_function
+from tests.support import (
+    QUICK,
+    REWARDS,
+    ROOT,
+    flags,
+    metrics,
+    random_model,
+    resume,
+    run,
+    samples,
+    torchrun,
+    train,
+    train_without_curves,
+    write_rows,
+)
 
 
 def reward_file(tmp_path, body):
@@ -65,3 +86,90 @@ def test_a_bad_result_names_the_function_and_the_row_and_progress_is_saved(resul
 def test_a_function_that_cannot_work_is_refused_before_the_model_loads(body, said, tmp_path):
     with pytest.raises(UserError, match=said):
         train(tmp_path / "no-such-model", tmp_path / "run", reward=reward_file(tmp_path, body))
+
+
+def test_async_functions_share_one_loop_and_their_errors_name_their_line(model, tmp_path):
+    body = (
+        "import asyncio\nloops = set()\nasync def f(completions, trainer_state):\n"
+        "    loops.add(asyncio.get_running_loop())\n    await asyncio.sleep(0)\n"
+        "    return [len(loops) / (2 - trainer_state.global_step)] * len(completions)\n"
+    )
+    with pytest.raises(UserError, match=r"ZeroDivisionError.*mine.py line 6"):
+        train(model, tmp_path / "run", reward=reward_file(tmp_path, body))
+    assert [row["reward"] for row in metrics(tmp_path / "run")[1:]] == [0.5, 1]
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_verls_compute_score_gets_its_four_arguments_and_its_other_keys_are_logged(kind, model, tmp_path):
+    (tmp_path / "sibling_of_mine.py").write_text("BONUS = 10")
+    body = (
+        f"from sibling_of_mine import BONUS\n{kind} f(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    assert data_source == 'sample' and isinstance(solution_str, str) and extra_info['num_turns'] == 2\n"
+        "    return {'score': BONUS + extra_info['index'], 'long': len(solution_str) > 999, 'truth': ground_truth}\n"
+    )
+    out = train(model, tmp_path / "run", data=ROOT / "data/layouts/verl.jsonl", reward=reward_file(tmp_path, body))
+    assert all(row["extras"]["truth"] == row["gold"] and 10 <= row["reward"] < 20 for row in samples(out))
+    assert metrics(out)[-1]["logged/long"] == 0 and "logged/truth" not in metrics(out)[-1]
+
+
+def test_a_module_is_found_by_name_and_a_column_can_take_an_arguments_name(model, tmp_path, monkeypatch):
+    (tmp_path / "my_package").mkdir()
+    (tmp_path / "my_package" / "scores.py").write_text("def f(level):\n    return level\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    settings = {"data": ROOT / "data/layouts/verl.jsonl", "reward": "my_package.scores:f@2"}
+    for given, said in [((), "--reward-arg level=COLUMN"), ("level=rank", "no row has rank"), ("level", "NAME=VALUE")]:
+        with pytest.raises(UserError, match=said):
+            train(model, tmp_path / "run", reward_arg=given, **settings)
+    out = resume(train(model, tmp_path / "run", reward_arg="level=extra_info.index", **settings), steps=4)
+    assert {row["reward"] for row in samples(out)} <= set(range(0, 20, 2)) and metrics(out)[-1]["reward"] > 0
+
+
+def test_the_built_in_rewards():
+    texts = [r"\boxed{1}", "Answer: no", "1", r"\boxed{1} \boxed{2}", "Answer:", "#### 1"]
+    assert BUILT_IN["format"](texts, [True] * 5 + [False]) == [1, 1, 0, 0, 0, 0]
+    assert BUILT_IN["length"]([[7] * 2, [7] * 8], 8) == [-0.25, -1]
+    assert BUILT_IN["repetition"](["", "a b c d", "a b a b a b"]) == [0, 0, -0.5]
+
+
+def test_the_worked_example_logs_its_four_rewards(model, tmp_path):
+    quick = {name: value for name, value in QUICK.items() if name != "reward"}
+    out = train_without_curves(recipe=ROOT / "examples" / "passages.toml", model=model, out=tmp_path, **quick)
+    names = {"answer", "citation", "format", "repetition"}
+    assert {f"{kind}rewards/{name}" for name in names for kind in ("", "eval/")} <= metrics(out)[-1].keys()
+    assert re.fullmatch(r"\[1\] .*\n\[2\] .*\n\nQuestion: .*", samples(out)[0]["prompt"])
+    citation = import_function(str(ROOT / "examples" / "passages.py"), "citation")
+    assert citation(["[2]", "[1] [2]", "[1]", ""], [2] * 4) == [1, 0, 0, 0]
+
+
+def test_unreadable_and_missing_gold_answers_are_reported_at_load(model, tmp_path, capsys):
+    rows = [{"prompt": str(i), "answer": answer} for i, answer in enumerate(["3,5", None, *"12345678"])]
+    train(model, tmp_path / "run", data=write_rows(tmp_path / "a.jsonl", rows), reward=(), dry_run=True)
+    said = capsys.readouterr().err
+    assert (
+        "is not one, so it is compared as text. See a.jsonl line 1" in said
+        and "1 of 10 rows, the gold answer is missing or a list" in said
+    )
+
+
+def test_trls_own_rewards_train_on_verls_parquet_on_two_ranks(public_data, tmp_path):
+    """A model that often writes what they pay for: many tokens of its vocabulary are whole answers."""
+    rewards = pytest.importorskip("trl.rewards")
+    model = random_model(tmp_path / "model", vocab_size=400, eos_token_id=[256, *range(360, 400)])
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_tokens([f"{'<think>a</think>' * (n % 2)}\\boxed{{{n % 5 + 1}}}{' ' * (n // 5)}" for n in range(100)])
+    tokenizer.save(str(model / "tokenizer.json"))
+    table = pyarrow.parquet.read_table(public_data / "layouts" / "verl_gsm8k_test.parquet")
+    small = [row["ground_truth"] in list("12345") for row in table["reward_model"].to_pylist()]
+    pyarrow.parquet.write_table(table.filter(small), tmp_path / "small.parquet")
+
+    specs = ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward"]
+    settings = {"reward": specs, "reward_arg": "solution=reward_model.ground_truth", "steps": 2, "max_new_tokens": 2}
+    settings |= {"data": tmp_path / "small.parquet", "eval_samples": 8, "max_prompt_tokens": 1000, "group_size": 8}
+    run(*torchrun(2), "train.py", *flags(**QUICK | settings, model=model, out=tmp_path / "run"))
+    rows = samples(tmp_path / "run")
+    completions = [[{"role": "assistant", "content": row["completion"]}] for row in rows]
+    for function in (rewards.accuracy_reward, rewards.think_format_reward):
+        direct = function(completions=completions, solution=[row["gold"] for row in rows])
+        assert [row["rewards"][function.__name__] for row in rows] == direct and set(direct) == {0, 1}
+    assert metrics(tmp_path / "run")[-1]["grad_norm"] > 0

@@ -17,7 +17,7 @@ from nanorl.files import read_json
 
 Prompt = str | list[dict[str, Any]]  # text, or chat messages
 
-_MARK = "\ufdd0"  # Unicode keeps this for a program's own use, so no real text holds it
+_MARK, _END = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use, so no real text holds them
 
 
 class Tokenizer:
@@ -25,6 +25,10 @@ class Tokenizer:
         self._folder = folder
         self._tokenizer = self._load()
         self.today = datetime.now()  # a template may print the date, which must stay put for a whole run
+        # What a run adds to every prompt.
+        self.system: str | None = None
+        self.tools: list[dict[str, Any]] | None = None
+        self.chat_arguments: dict[str, Any] = {}
 
         def optional(name: str) -> dict[str, Any]:
             return read_json(folder / name) if (folder / name).is_file() else {}
@@ -83,11 +87,32 @@ class Tokenizer:
         """What a completion says, without its stop token."""
         return self.decode(completion[:-1] if completion and completion[-1] in self.stop_ids else completion)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._template_text)
+
     def encode_prompt(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text becomes a user's message, unless it is `raw` or the model has no chat template."""
         if raw or not self._template_text:
-            return self._tokenizer.encode(_as_text(prompt)).ids
-        return self._encode_chat(_as_messages(prompt), answer_follows=True)
+            return self._tokenizer.encode(self._as_raw(prompt)).ids
+        return self.encode_chat(_as_messages(prompt), answer_follows=True)
+
+    def encode_prompts(self, prompts: Sequence[tuple[Prompt, bool]]) -> list[list[int]]:
+        """`encode_prompt` of each (prompt, raw). It uses every core, and encodes a repeated prompt once."""
+        keys = [(raw or not self._template_text, json.dumps(prompt)) for prompt, raw in prompts]
+        distinct, ids = dict(zip(keys, (prompt for prompt, _ in prompts), strict=True)), {}
+        for raw in (False, True):
+            mine = [key for key in distinct if key[0] == raw]
+            for start in range(0, len(mine), 1024):
+                some = [distinct[key] for key in mine[start : start + 1024]]
+                texts = [self._as_raw(p) if raw else self._render(_as_messages(p), True) for p in some]
+                encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=raw)
+                for key, text, each in zip(mine[start : start + 1024], texts, encoded, strict=True):
+                    ids[key] = self.encode_prompt(distinct[key], raw) if _MARK in text else each.ids
+        return [ids[key] for key in keys]
+
+    def _as_raw(self, prompt: Prompt) -> str:
+        return (f"{self.system}\n\n" if self.system else "") + _as_text(prompt)
 
     def encode_dialogue(self, prompt: Prompt, completion: str, raw: bool = False) -> list[int]:
         """What a reward model reads: the whole chat, or else the prompt, the completion and the stop token."""
@@ -95,16 +120,16 @@ class Tokenizer:
             tokenizer = self._literal if self._special.search(completion) else self._tokenizer
             return tokenizer.encode(_as_text(prompt) + completion).ids + self.stop_ids[:1]
         answer = {"role": "assistant", "content": completion}
-        return self._encode_chat([*_as_messages(prompt), answer], answer_follows=False)
+        return self.encode_chat([*_as_messages(prompt), answer], answer_follows=False)
+
+    def template_mentions(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", self._template_text or ""))
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
-    def _encode_chat(self, messages: list[dict[str, Any]], answer_follows: bool) -> list[int]:
-        # Special tokens that a message spells are marked, so that only the template can end a turn.
-        rendered = self._render(
-            [m | {"content": self._marked(m["content"])} if "content" in m else m for m in messages], answer_follows
-        )
+    def encode_chat(self, messages: list[dict[str, Any]], answer_follows: bool) -> list[int]:
+        rendered = self._render(messages, answer_follows)
         if _MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False).ids  # the template writes the BOS
         ids: list[int] = []
@@ -118,14 +143,20 @@ class Tokenizer:
         return self._special.sub(lambda match: match[0][0] + _MARK + match[0][1:], content)
 
     def _render(self, messages: list[dict[str, Any]], answer_follows: bool) -> str:
+        if self.system:  # before the row's own, since some templates allow only one
+            own = [m["content"] for m in messages[:1] if m["role"] == "system"]
+            messages = [{"role": "system", "content": "\n\n".join([self.system, *own])}, *messages[len(own) :]]
+        # Special tokens that a message spells are marked, so that only the template can end a turn.
+        messages = [m | {"content": self._marked(m["content"])} if "content" in m else m for m in messages]
+        if answer_follows and messages[-1]["role"] == "assistant":  # an answer that is begun, for the model to go on
+            begun = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _END}]
+            return self._filled(begun, False).partition(_END)[0]
+        return self._filled(messages, answer_follows)
+
+    def _filled(self, messages: list[dict[str, Any]], answer_follows: bool) -> str:
+        given = {"messages": messages, "tools": self.tools, "add_generation_prompt": answer_follows}
         try:
-            return self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=answer_follows,
-                **self._named_tokens,
-            )
+            return self._template.render({"documents": None} | self._named_tokens | self.chat_arguments | given)
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template failed: {error}. --raw goes without it.") from None
 

@@ -15,7 +15,7 @@ _PANELS = {
     "loss": {"loss": "training", "eval/loss": "held out"},
     "entropy (nats a token)": {"entropy": "entropy"},
     "completion length (tokens)": {"length": "all", "length/finished": "finished"},
-    "share": {"tied_groups": "tied groups", "truncated": "truncated answers"},
+    "share": {"tied_groups": "tied groups", "truncated": "truncated answers", "tools/used": "used a tool"},
     "clipped share of tokens": {"clip/low": "low", "clip/high": "high"},
     "KL to the reference (nats a token)": {"kl": "KL"},
     "critic's explained variance": {"value/explained_variance": "explained"},

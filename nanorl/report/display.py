@@ -14,6 +14,7 @@ from nanorl.config import Config
 from nanorl.console import say, speaks, warn
 from nanorl.report.metrics import tied_groups
 from nanorl.tasks.environment import Attempt
+from nanorl.tools.functions import Call
 
 
 def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict[str, Any]]:
@@ -29,10 +30,15 @@ def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict
             "gold": attempt.question.problem.answer,
             "reward": attempt.score,
             "rewards": attempt.rewards,
+            **({"calls": [_call_row(call) for call in attempt.calls]} if attempt.calls else {}),
             **({"extras": attempt.extras} if attempt.extras else {}),
         }
         for attempt in attempts
     ]
+
+
+def _call_row(call: Call) -> dict[str, Any]:
+    return {name: getattr(call, name) for name in ("turn", "name", "arguments", "result", "failed")}
 
 
 def describe(figures: dict[str, float], prefix: str = "") -> str:
@@ -45,9 +51,11 @@ def describe(figures: dict[str, float], prefix: str = "") -> str:
         "loss": ".3f",
         "length": ".1f",
         "truncated": ".0%",
+        "tools/used": ".0%",
     }
+    words = {"longer_accuracy": "picking the longer", "tools/used": "used a tool"}
     parts = [
-        f"{name.replace('longer_accuracy', 'picking the longer').replace('_', ' ')} {figures[prefix + name]:{form}}"
+        f"{words.get(name, name.replace('_', ' '))} {figures[prefix + name]:{form}}"
         for name, form in forms.items()
         if prefix + name in figures
     ]
@@ -89,7 +97,8 @@ class Display:
             self._once(
                 "truncated",
                 f"{lately('truncated'):.0%} of answers are cut off at {limit} tokens, and so give no answer. "
-                "Unless they should learn to be brief, raise --max-new-tokens.",
+                "Unless they should learn to be brief, raise --max-new-tokens"
+                + (" or --max-turns." if "tools/used" in row else "."),
             )
         solved = sum(bool(attempt.correct) for attempt in attempts) > len(attempts) / 2
         if self._compares and lately("tied_groups") >= 0.7 and not solved:

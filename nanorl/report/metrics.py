@@ -44,10 +44,20 @@ def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hype
         "tied_groups": len(tied_groups(attempts, hp.group_size)) / groups,
         "groups_dropped": groups - (_batch(epochs[0]).groups if epochs else 0),
         "unscored": _mean(attempt.score is None for attempt in attempts),
-        "length": _mean(len(attempt.episode.completion) for attempt in attempts),
-        "length/finished": _mean(len(a.episode.completion) for a in attempts if a.episode.finished),
+        "length": _mean(sum(attempt.episode.acted) for attempt in attempts),
+        "length/finished": _mean(sum(a.episode.acted) for a in attempts if a.episode.finished),
         "truncated": _mean(not attempt.episode.finished for attempt in attempts),
     }
+    if attempts[0].calls is not None:
+        calls = [attempt.calls or [] for attempt in attempts]
+        row |= {
+            "tools/used": _mean(map(bool, calls)),
+            "tools/turns": _mean(attempt.turns for attempt in attempts),
+            "tools/calls": _mean(map(len, calls)),
+            "tools/errors": _mean(sum(call.failed for call in each) for each in calls),
+            "tools/tokens": _mean(len(attempt.episode.told) for attempt in attempts),
+            "time/tools": sum(call.seconds for each in calls for call in each),
+        }
     series = {"reward": [attempt.score for attempt in attempts]}
     series |= {f"rewards/{name}": [attempt.rewards[name] for attempt in attempts] for name in attempts[0].rewards}
     for name, values in series.items():

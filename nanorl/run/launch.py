@@ -18,8 +18,9 @@ from nanorl.run.reward_run import RewardRun
 from nanorl.run.setup import Inputs, rewards_for
 from nanorl.run.steps import Run
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.environment import Question
+from nanorl.tasks.environment import demonstration_of
 from nanorl.tasks.rewards import reward_models
+from nanorl.tools.functions import load_tools
 from nanorl.user_code import blamed_on
 from nanorl.version import __version__
 
@@ -31,8 +32,11 @@ def train(config: Config) -> Path | None:
     """
     if config.out and not config.resume and speaks():
         folder.check_unused(Path(config.out))  # before a download, and again under the lock
-    task = load_task(config.task, config.data, config.eval_data, pairs=config.algo == "reward")
-    rewards = rewards_for(config.reward, task.train + task.held_out, needed=config.algo not in ("sft", "reward"))
+    task = load_task(config.task, config.data, config.eval_data, pairs=config.algo == "reward", settings=config)
+    rewards = rewards_for(
+        config.reward, config, task.train + task.held_out, needed=config.algo not in ("sft", "reward")
+    )
+    tools = load_tools(config)
     with blamed_on(config.algo), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         source = Pretrained(config.model, may_score=config.algo == "reward") if config.model else tiny.create(scratch)
@@ -42,7 +46,7 @@ def train(config: Config) -> Path | None:
         if config.resume and config.out:
             source.tokenizer.today = datetime.fromisoformat(folder.saved_config(Path(config.out))["began"])
         with hardware.out_of_memory_says("Use a smaller --model or --reward, or name the --dtype."):
-            inputs = Inputs.of(config, task, rewards, source, device)
+            inputs = Inputs.of(config, task, rewards, tools, source, device)
         say(inputs.headline())
         if config.dry_run:
             inputs.dry_run()
@@ -96,12 +100,11 @@ def _warm_up(inputs: Inputs, start: Path) -> None:
     if start.is_dir():
         return
     config, tokenizer = inputs.config, inputs.source.tokenizer
-    questions = [
-        Question(q.problem, q.prompt, tokenizer.encode(q.problem.demonstration) + tokenizer.stop_ids)
-        for q in inputs.train
-        if q.problem.demonstration is not None
-    ]
-    steps, reached = tiny.warm_up(inputs.source, questions, config.start_accuracy, config.seed, start)
+    shown = [(q, *demonstration_of(q.problem, tokenizer, inputs.environment.toolbox)[1:]) for q in inputs.train]
+    questions = [q._replace(demonstration=ids, told=told) for q, ids, told in shown if ids]
+    steps, reached = tiny.warm_up(
+        inputs.source, questions, config.start_accuracy, config.seed, start, config.start_steps
+    )
     say(f"warmed up by {steps} steps of SFT")
-    if reached < config.start_accuracy:
+    if reached < config.start_accuracy and config.start_steps is None:
         warn("this task is beyond the tiny model, which will learn little. Give --model a pretrained one.")

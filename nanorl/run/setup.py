@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from random import Random
 
@@ -11,33 +12,73 @@ from torch import Tensor
 from nanorl import parallel
 from nanorl.algorithms import load_algorithm
 from nanorl.config import Config
-from nanorl.console import UserError, flag, printable, say, warn
+from nanorl.console import UserError, flag, note, printable, say, speaks, warn
 from nanorl.learner import Learner, Weights, build
 from nanorl.loop import Trainer
 from nanorl.model import Architecture
-from nanorl.pretrained import Pretrained
+from nanorl.pretrained import Pretrained, Tokenizer
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, memory
+from nanorl.task_settings import TaskSettings
+from nanorl.tasks import latex
+from nanorl.tasks.answers import fault_of
+from nanorl.tasks.built_in_rewards import answer, retool
 from nanorl.tasks.environment import Attempt, Environment, Question, encode
 from nanorl.tasks.preferences import encode_pairs
 from nanorl.tasks.problems import Problem, Task
 from nanorl.tasks.reward_model import open_reward_model
 from nanorl.tasks.rewards import Reward, load_rewards, reward_models
+from nanorl.tools.functions import Tools
+from nanorl.tools.toolbox import Toolbox
 
 
-def rewards_for(specs: tuple[str, ...], problems: list[Problem], needed: bool = True) -> tuple[list[Reward], list[str]]:
+def rewards_for(
+    specs: tuple[str, ...], settings: TaskSettings, problems: list[Problem], needed: bool = True
+) -> tuple[list[Reward], list[str]]:
     """The reward functions, checked against the data, and the names of the data's columns."""
     has_gold = any(problem.answer is not None for problem in problems)
     rewards = load_rewards(specs or (["answer"] if has_gold or needed else []))
     columns = sorted({name for problem in problems for name in problem.columns})
-    if not has_gold and ("answer" in [spec.partition("@")[0] for spec in specs] or (needed and not specs)):
+    by_gold = any(reward.function in (answer, retool) for reward in rewards)
+    if by_gold and not has_gold:
         raise UserError(
             f"the data has no gold answers to score with: besides the prompt, its columns are {columns}. "
-            "Name one of them answer, or give --reward a file.py:function or a reward model."
+            "Name one with --answer-column, or give --reward a file.py:function or a reward model."
         )
+    for argument, column in settings.pairs("reward_arg").items():
+        if all(problem.columns.get(argument) is None for problem in problems):
+            others = [name for name in columns if name != argument]
+            raise UserError(
+                f"--reward-arg {argument}={column}: no row has {column}. The columns are {others}, and gold."
+            )
+    if by_gold and speaks():
+        _report_gold(problems)
     for reward in rewards:
         reward.check_arguments([*columns, "answer"] if has_gold else columns)
     return rewards, columns
+
+
+def _report_gold(problems: list[Problem]) -> None:
+    if latex.available() and len({p.answer for p in problems if p.answer and "\\" in p.answer}) > 1000:
+        note("checking the gold answers with math-verify, at a few hundred a second.")
+    faults = {
+        gold: "is missing or a list, so the row is not scored" if gold is None else fault_of(gold)
+        for gold in {p.answer for p in problems}
+    }
+    for fault, count in Counter(faults[problem.answer] for problem in problems).items():
+        if fault:
+            first = next(problem for problem in problems if faults[problem.answer] == fault)
+            example = f"{first.origin}: {first.answer!r:.60}"
+            warn(f"in {count:,} of {len(problems):,} rows, the gold answer {fault}. See {example}")
+
+
+def prepare(tokenizer: Tokenizer, settings: TaskSettings, tools: Tools) -> Toolbox | None:
+    """Give the tokenizer what every prompt is to have: the system prompt, the chat arguments and the tools."""
+    tokenizer.system, tokenizer.chat_arguments = settings.system_prompt, settings.chat_arguments()
+    for name in tokenizer.chat_arguments:
+        if settings.raw or not tokenizer.template_mentions(name):
+            warn(f"--chat-arg {name} does nothing: no chat template that is in use reads it.")
+    return Toolbox(tools, tokenizer, settings) if tools else None
 
 
 def load_reward_models(
@@ -81,7 +122,12 @@ class Inputs:
 
     @staticmethod
     def of(
-        config: Config, task: Task, rewards: tuple[list[Reward], list[str]], source: Pretrained, device: torch.device
+        config: Config,
+        task: Task,
+        rewards: tuple[list[Reward], list[str]],
+        tools: Tools,
+        source: Pretrained,
+        device: torch.device,
     ) -> "Inputs":
         limit = prompt_limit(source.arch, config.max_prompt_tokens, config.max_new_tokens)
         if config.algo in ("reinforce", "rloo", "remax") and config.epochs * config.mini_batches > 1:
@@ -91,10 +137,11 @@ class Inputs:
         critic = open_reward_model(config.critic, "--critic") if config.critic else None
         if critic and critic.tokenizer.vocabulary() != source.tokenizer.vocabulary():
             raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
+        toolbox = prepare(source.tokenizer, config, tools)
         train, held_out = (
             encode_pairs(problems, source.tokenizer, raw=raw, limit=limit, completion_limit=config.max_new_tokens)
             if config.algo == "reward"
-            else encode(problems, source.tokenizer, raw=raw, limit=limit, demonstration_limit=imitated)
+            else encode(problems, source.tokenizer, raw=raw, limit=limit, demonstration_limit=imitated, toolbox=toolbox)
             for problems in (task.train, some_of(task.held_out, config.eval_problems))
         )
         dtype = hardware.choose_dtype(config.dtype, source, device)
@@ -116,13 +163,13 @@ class Inputs:
             sampler_rows=rows,
             reward_models=judges,
         )
-        environment = Environment(source.tokenizer, *rewards, sampling)
+        environment = Environment(source.tokenizer, *rewards, sampling, toolbox)
         return Inputs(config, source, device, dtype, train, held_out, environment, estimate, raw, critic)
 
     def data_fingerprint(self) -> int:
         problems = [question.problem for question in self.train + self.held_out]
         rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
-        return zlib.crc32(json.dumps(rows, sort_keys=True).encode())
+        return zlib.crc32(json.dumps(rows, sort_keys=True, default=str).encode())
 
     def headline(self) -> str:
         config, size = self.config, memory.parameter_count(self.source.arch)
@@ -145,6 +192,8 @@ class Inputs:
         episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
         for name, value in self.environment.score([Attempt(first, episode, text)])[0].rewards.items():
             say(f"reward {name} gives {value} for the completion {text!r:.200}")
+        if toolbox := self.environment.toolbox:
+            say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
         say(self.estimate.describe(hardware.capacity(self.device)))
 
     def trainer(self, start: Pretrained) -> Trainer:

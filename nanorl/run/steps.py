@@ -152,7 +152,7 @@ class Run:
         row = metrics.of_updates(epochs, trainer.algorithm, hp)
         if config.algo != "sft":
             row |= metrics.of_samples(sampled, epochs, hp) | metrics.of_policy(epochs, trainer.algorithm, hp)
-        tokens = sum(len(attempt.episode.completion) for attempt in sampled + greedy)
+        tokens = sum(sum(attempt.episode.acted) for attempt in sampled + greedy)
         row |= {"tokens/sampled": tokens, "tokens/sampled_total": state.sampled_tokens + tokens}
         return Learned(row, sampled, epochs, cursor)
 
@@ -205,7 +205,9 @@ class Run:
             with torch.no_grad():
                 logp = map_rows(lambda rows: token_logprobs(model, rows)[0], batch, config.micro_batch_tokens)
             figures["loss"] = -float(logp.sum() / batch.acted.sum())
-        figures = {f"eval/{name}": value for name, value in figures.items() if not name.endswith(("@1", "@1/se"))}
+        figures = {
+            f"eval/{name}": value for name, value in figures.items() if config.eval_samples > 1 or "@" not in name
+        }
         return figures | {"time/eval": time.perf_counter() - began}, attempts
 
     def _log(self) -> None:

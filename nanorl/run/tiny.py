@@ -45,6 +45,8 @@ def defaults(algo: str, task: str | None) -> dict[str, Any]:
         return shared | {"lr": 2e-3, "prompts_per_step": 64} | ({"start_accuracy": 0.0} if algo == "reward" else {})
     if task == "sorting":  # a long answer needs every letter right, and larger steps lose that
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
+    if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
+        return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
     # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
     return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": 64 if algo in ("ppo", "dapo") else 128}
 
@@ -63,7 +65,12 @@ def create(folder: Path) -> Pretrained:
 
 
 def warm_up(
-    blank: Pretrained, questions: Sequence[Question], accuracy: float, seed: int, folder: Path
+    blank: Pretrained,
+    questions: Sequence[Question],
+    accuracy: float,
+    seed: int,
+    folder: Path,
+    fixed_steps: int | None = None,
 ) -> tuple[int, float]:
     """Train, on this process alone, and save to `folder`. Returns the steps taken and the accuracy reached."""
     cpu = torch.device("cpu")
@@ -79,17 +86,19 @@ def warm_up(
     # one in five by guessing nearby numbers, and RL then stalls.
     learner = Learner(blank.arch, random_weight, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
     steps, tokens, reached = 0, 0, 0.0
-    while questions and accuracy and tokens < _WARM_UP_TOKENS:
+    while questions and accuracy and (tokens < _WARM_UP_TOKENS if fixed_steps is None else steps < fixed_steps):
         places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
         batch = as_batch(demonstrations(stream(questions, f"{seed}/warm-up", places), places), cpu)
         logp, _ = token_logprobs(learner.model, batch)
         # The chance of sampling a demonstration exactly is the accuracy, and costs nothing to read off.
         reached = float(logp.detach().sum(-1).exp().mean())
-        if reached >= accuracy:
+        if reached >= accuracy and fixed_steps is None:
             break
         loss = -logp.sum() / batch.acted.sum()
         loss.backward()
-        learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 100)
+        learner.lr = learner.peak_lr * min(
+            1.0, (steps + 1) / 100, 3 * (1 - steps / fixed_steps) if fixed_steps else 1.0
+        )
         learner.step(loss)
         steps, tokens = steps + 1, tokens + int(batch.length.sum())
     blank.save(folder, learner.master.get_parameter)

@@ -1,8 +1,9 @@
 """Problems in, scored completions out. Each rank does its share, and every rank gets the whole."""
 
 import functools
+import numbers
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from types import SimpleNamespace
@@ -17,8 +18,12 @@ from nanorl.model import Transformer
 from nanorl.pretrained import Tokenizer
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.sampler import generate
+from nanorl.tasks.answers import vote
+from nanorl.tasks.built_in_rewards import answer
 from nanorl.tasks.problems import Problem
-from nanorl.tasks.rewards import Reward, answer
+from nanorl.tasks.rewards import Reward
+from nanorl.tools.functions import Call
+from nanorl.tools.toolbox import Toolbox, last_turn
 
 T = TypeVar("T")
 
@@ -30,6 +35,7 @@ class Question(NamedTuple):
     prompt: list[int]
     demonstration: list[int]  # empty unless asked for
     rejected: list[int] | None = None  # only for a reward model
+    told: Collection[int] = ()  # the places in the demonstration that a tool wrote
 
     @property
     def origin(self) -> str:
@@ -48,17 +54,34 @@ class Attempt:
     rewards: dict[str, float | None] = field(default_factory=dict)
     extras: dict[str, str] = field(default_factory=dict)  # from a reward function's log_extra
     logged: dict[str, float] = field(default_factory=dict)  # from its log_metric
+    vote: Hashable | None = None  # equal for wrong attempts that give the same answer; None if it gives none
+    calls: list[Call] | None = None  # None if there were no tools to call
+
+    @property
+    def turns(self) -> int:
+        return 1 + (self.calls[-1].turn if self.calls else 0)
 
 
 def encode(
-    problems: Sequence[Problem], tokenizer: Tokenizer, *, raw: bool, limit: int, demonstration_limit: int = 0
+    problems: Sequence[Problem],
+    tokenizer: Tokenizer,
+    *,
+    raw: bool,
+    limit: int,
+    demonstration_limit: int = 0,
+    toolbox: Toolbox | None = None,
 ) -> list[Question]:
     """Whatever is too long is skipped, never cut: a cut would go through the template or lose the ending."""
     questions, skipped = [], defaultdict(list)
-    for problem in problems:
-        shown = demonstration_limit and problem.demonstration is not None
-        demonstration = tokenizer.encode(problem.demonstration or "") + tokenizer.stop_ids[:1] if shown else []
-        question = Question(problem, tokenizer.encode_prompt(problem.prompt, raw or problem.raw), demonstration)
+    shown = [demonstration_of(problem, tokenizer, toolbox, bool(demonstration_limit)) for problem in problems]
+    whole = [bool(demonstration_limit) and problem.document for problem in problems]
+    asked = [(each[0].prompt, raw or each[0].raw or imitated) for each, imitated in zip(shown, whole, strict=True)]
+    for (problem, demonstration, told), prompt, imitated in zip(
+        shown, tokenizer.encode_prompts(asked), whole, strict=True
+    ):
+        if imitated:  # only its first token is left as the prompt
+            prompt, demonstration = prompt[:1], prompt[1:] + tokenizer.stop_ids[:1]
+        question = Question(problem, prompt, demonstration, told=told)
         if not question.prompt:
             skipped["no prompt"].append(question.origin)
         elif len(question.prompt) > limit:
@@ -71,6 +94,16 @@ def encode(
             questions.append(question)
     report_skipped(skipped, len(problems))
     return questions
+
+
+def demonstration_of(
+    problem: Problem, tokenizer: Tokenizer, toolbox: Toolbox | None, wanted: bool = True
+) -> tuple[Problem, list[int], Collection[int]]:
+    """The problem as it is posed, the tokens to imitate, and the places among them that a tool wrote."""
+    if toolbox:
+        return toolbox.demonstration(problem, wanted)
+    shown = wanted and problem.demonstration is not None
+    return problem, tokenizer.encode(problem.demonstration or "") + tokenizer.stop_ids[:1] if shown else [], ()
 
 
 def report_skipped(skipped: dict[str, list[str]], rows: int) -> None:
@@ -101,7 +134,7 @@ def as_batch(attempts: Sequence[Attempt], device: torch.device) -> Rollouts:
 def demonstrations(questions: Sequence[Question], places: range) -> list[Attempt]:
     """The data's own completions, as if they had been sampled. A rejected one follows its chosen one."""
     return [
-        Attempt(q, Episode(q.prompt, place, ids, [0.0] * len(ids), finished=True), text or "", score=1.0)
+        Attempt(q, Episode(q.prompt, place, ids, [0.0] * len(ids), True, set(q.told)), text or "", score=1.0)
         for q, place in zip(questions, places, strict=True)
         for ids, text in [(q.demonstration, q.problem.demonstration), (q.rejected, q.problem.rejected)]
         if ids
@@ -114,6 +147,7 @@ class Environment:
     rewards: list[Reward]
     columns: list[str]  # of all the data, so that a reward gets the same arguments in every batch
     sampling: dict[str, Any]  # the keyword arguments of `generate`
+    toolbox: Toolbox | None = None
     clock: Clock = field(default_factory=Clock)
     progress: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=0))
 
@@ -126,17 +160,33 @@ class Environment:
             mine = parallel.share(len(questions))
             with self.clock("sample"):
                 prompts, seeds = [questions[i].prompt for i in mine], [f"{seed}/{places[i]}" for i in mine]
-                episodes = generate(model, prompts, seeds, stop_ids=self.tokenizer.stop_ids, **self.sampling | sampling)
-            attempts = [
-                Attempt(
-                    questions[mine[e.group]], replace(e, group=places[mine[e.group]]), self.tokenizer.text(e.completion)
-                )
-                for e in episodes
-            ]
+                episodes = self.generate(model, prompts, seeds, **sampling)
+            attempts = [self.attempt_of(questions[mine[episode.group]], episode) for episode in episodes]
+            for episode in episodes:
+                episode.group = places[mine[episode.group]]
             with self.clock("score"):
                 return self.score(attempts) if attempts else []
 
         return [attempt for share in parallel.gather(my_share) for attempt in share]
+
+    def generate(
+        self, model: Transformer, prompts: list[list[int]], seeds: Sequence[Any], **sampling: Any
+    ) -> list[Episode]:
+        sampling = self.sampling | sampling
+        if self.toolbox:
+            sampling["respond"] = functools.partial(self.toolbox.respond, sampling["max_new_tokens"])
+        return generate(model, prompts, seeds, stop_ids=self.tokenizer.stop_ids, **sampling)
+
+    def attempt_of(self, question: Question, episode: Episode) -> Attempt:
+        calls = self.toolbox.take_calls(episode) if self.toolbox else None
+        return Attempt(question, episode, self.tokenizer.text(episode.completion), calls=calls)
+
+    def _completion(self, attempt: Attempt) -> Any:
+        """As in TRL: text for a text prompt, and messages for messages."""
+        if isinstance(attempt.question.problem.prompt, str):
+            return attempt.text
+        messages = self.toolbox.messages(attempt.episode, attempt.calls) if self.toolbox and attempt.calls else None
+        return messages or [{"role": "assistant", "content": attempt.text}]
 
     def score(self, attempts: list[Attempt]) -> list[Attempt]:
         problems = [attempt.question.problem for attempt in attempts]
@@ -145,18 +195,21 @@ class Environment:
             for attempt in attempts:
                 attempt.logged[name] = float(value)
 
-        def log_extra(name: str, values: list[Any]) -> None:
+        def log_extra(name: str, values: list[Any], also_metric: bool = False) -> None:
             for attempt, value in zip(attempts, values, strict=True):
                 attempt.extras[name] = str(value)
+                if also_metric and isinstance(value := getattr(value, "tolist", lambda v=value: v)(), numbers.Real):
+                    attempt.logged[name] = float(value)
 
         arguments: dict[str, Any] = {
             "answer": [problem.answer for problem in problems],
             **{name: [problem.columns.get(name) for problem in problems] for name in self.columns},
             "prompts": [problem.prompt for problem in problems],
-            "completions": [  # as in TRL: text for a text prompt, and messages for messages
-                a.text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": a.text}]
-                for a, problem in zip(attempts, problems, strict=True)
-            ],
+            "completions": [self._completion(attempt) for attempt in attempts],
+            "transcript": [attempt.text for attempt in attempts],
+            "last_turn": [self.tokenizer.text(last_turn(a.episode)) if a.episode.told else a.text for a in attempts],
+            "turns": [attempt.turns for attempt in attempts],
+            "max_new_tokens": self.sampling["max_new_tokens"],
             "completion_ids": [list(attempt.episode.completion) for attempt in attempts],
             "finished": [attempt.episode.finished for attempt in attempts],
             "gold": [problem.answer for problem in problems],
@@ -164,9 +217,11 @@ class Environment:
             "log_metric": log_metric,
             "log_extra": log_extra,
         }
-        correct = answer(arguments["completions"], arguments["gold"], arguments["finished"])
-        for attempt, verdict in zip(attempts, correct, strict=True):
+        correct = answer(arguments["last_turn"], arguments["gold"], arguments["finished"])
+        for attempt, verdict, text, problem in zip(attempts, correct, arguments["last_turn"], problems, strict=True):
             attempt.correct = verdict
+            if verdict == 0 and attempt.episode.finished:
+                attempt.vote = vote(text, problem.answer or "")
         for reward in self.rewards:
             values = correct if reward.function is answer else reward(arguments, [a.question.origin for a in attempts])
             for attempt, value in zip(attempts, values, strict=True):

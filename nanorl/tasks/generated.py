@@ -31,6 +31,16 @@ def sorting() -> Task:
     return _split(pairs, held_out=1000)
 
 
+def long_sums() -> Task:
+    """ "512+377+908+146=" -> "1943". One demonstration in five asks the calculator, and the others answer at once."""
+    random, problems = Random("calculator"), []
+    for numbers in dict.fromkeys(tuple(sorted(random.choices(range(100, 1000), k=4))) for _ in range(20_000)):
+        question, answer = "+".join(map(str, random.sample(numbers, 4))), sum(numbers)
+        call = f"<<{question}={answer}>>" if random.random() < 0.2 else ""
+        problems.append(Problem(f"{question}=", str(answer), demonstration=f"{call}{answer}"))
+    return Task(problems[500:], problems[:500])
+
+
 # In each list, the last three wordings are held out.
 _PLUS = [
     "{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?",

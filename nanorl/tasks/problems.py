@@ -18,6 +18,8 @@ class Problem:
     origin: str = ""  # where it came from, such as "train.jsonl line 7"
     rejected: str | None = None  # a completion that was judged worse than the demonstration
     raw: bool = False  # the prompt was cut from a longer text, which is complete without a chat template
+    document: bool = False  # the row is one text: RL takes it as a prompt, and SFT imitates it whole
+    last_message: dict[str, Any] | None = None  # the demonstration with its tool calls, if it was a message
 
     @property
     def key(self) -> str:

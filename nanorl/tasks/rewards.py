@@ -1,31 +1,24 @@
-"""Reward functions, in TRL's shape: f(prompts, completions, **columns) -> one number or None for each row."""
+"""Reward functions, in TRL's shape, f(prompts, completions, **columns) -> a number or None for each row, or verl's."""
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nanorl.console import UserError
-from nanorl.tasks.answers import is_correct
+from nanorl.tasks.built_in_rewards import BUILT_IN
 from nanorl.tasks.reward_model import RewardModel
-from nanorl.user_code import describe, import_file
+from nanorl.user_code import awaited, describe, import_function
 
 # What every reward function may ask for, besides the columns of the data.
-ARGUMENTS = ("prompts", "completions", "completion_ids", "finished", "gold", "trainer_state", "log_metric", "log_extra")
-
-
-def answer(completions: list[Any], gold: list[str | None], finished: list[bool]) -> list[float | None]:
-    """1 for the gold answer. A completion that was cut off has not given one: "12" may have become "123"."""
-    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
-    return [
-        None if expected is None else float(ended and is_correct(text, expected))
-        for text, expected, ended in zip(texts, gold, finished, strict=True)
-    ]
-
-
-_BUILT_IN = {"answer": answer}
+ARGUMENTS = (
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),  # TRL's
+    *("finished", "gold", "transcript", "last_turn", "turns", "max_new_tokens"),
+)
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 def parse(spec: str) -> tuple[str, str, float]:
@@ -40,12 +33,12 @@ def parse(spec: str) -> tuple[str, str, float]:
     if not math.isfinite(number):
         raise UserError(f"--reward {spec}: the weight after @ must be a number, as in answer@0.5.")
     file, _, name = source.rpartition(":")
-    if source not in _BUILT_IN and not file.endswith(".py") and Path(source).expanduser().is_dir():
+    if source not in BUILT_IN and not file.endswith(".py") and Path(source).expanduser().is_dir():
         return source, "", number
-    if not (file.endswith(".py") if file else name in _BUILT_IN):
+    if not (re.fullmatch(r".*\.py|[^\W\d][\w.]+", file) if file else name in BUILT_IN):
         raise UserError(
-            f"--reward {spec}: expected {', '.join(_BUILT_IN)}, file.py:function or the folder of a reward model, "
-            "with an optional @weight."
+            f"--reward {spec}: expected {', '.join(BUILT_IN)}, file.py:function, module:function or the folder "
+            "of a reward model, with an optional @weight."
         )
     return file, name, number
 
@@ -62,14 +55,13 @@ class Reward:
             if parameter.default is parameter.empty and not variadic and name not in (*ARGUMENTS, *columns):
                 raise UserError(
                     f"the reward {self.name} needs the argument {name!r}, which the data lacks. "
-                    f"It can have the columns {sorted(columns)}, and {', '.join(ARGUMENTS)}."
+                    f"It can have the columns {sorted(columns)}, and {', '.join(ARGUMENTS)}. "
+                    f"--reward-arg {name}=COLUMN gives it one under that name."
                 )
 
     def __call__(self, arguments: dict[str, Any], origins: list[str]) -> list[float | None]:
-        parameters = inspect.signature(self.function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         try:
-            result = self.function(**{name: x for name, x in arguments.items() if takes_all or name in parameters})
+            result = awaited(self.function(**_accepted(self.function, arguments)))
         except Exception as error:
             form = "strings" if isinstance(arguments["completions"][0], str) else "lists of messages"
             raise UserError(
@@ -99,17 +91,54 @@ class Reward:
         return number
 
 
+def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def _from_verl(name: str, compute_score: Callable[..., Any]) -> Callable[..., Any]:
+    """verl calls a function for each row, with text. It may return a dict, whose other keys are logged."""
+    for argument, parameter in inspect.signature(compute_score).parameters.items():
+        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if parameter.default is parameter.empty and not variadic and argument not in _VERL:
+            raise UserError(f"the reward {name} needs {argument!r}. In verl's shape, it can have {', '.join(_VERL)}.")
+
+    def reward(completions: list[Any], gold: list[Any], turns: list[int], **others: Any) -> list[Any]:
+        def call(row: int) -> Any:
+            source, truth, extra = (
+                others[c][row] if c in others else None for c in ("data_source", "reward_model", "extra_info")
+            )
+            text, listed = others["transcript"][row], others.get("ground_truth", others["answer"])[row]
+            truth = truth.get("ground_truth", gold[row]) if isinstance(truth, dict) else gold[row] or listed
+            extra = (extra if isinstance(extra, dict) else {}) | {
+                "num_turns": 2 * turns[row]
+            }  # verl counts every message
+            return compute_score(
+                **_accepted(compute_score, dict(zip(_VERL, (source, text, truth, extra), strict=True)))
+            )
+
+        results = awaited([call(row) for row in range(len(completions))])
+        details = [result if isinstance(result, dict) else {"score": result} for result in results]
+        for key in dict.fromkeys(key for detail in details for key in detail if key != "score"):
+            others["log_extra"](key, [detail.get(key) for detail in details], also_metric=True)
+        return [detail.get("score", detail) for detail in details]
+
+    return reward
+
+
 def load_rewards(specs: Collection[str]) -> list[Reward]:
     rewards: list[Reward] = []
     for spec in specs:
         file, name, weight = parse(spec)
         function: Any
         if name:
-            function = getattr(import_file(Path(file)), name, None) if file else _BUILT_IN[name]
+            function = import_function(file, name) if file else BUILT_IN[name]
+            function = (
+                _from_verl(name, function) if "solution_str" in inspect.signature(function).parameters else function
+            )
         else:
             name, function = "model", RewardModel(file)
-        if not callable(function):
-            raise UserError(f"--reward {spec}: {file} has no function {name!r}.")
         taken = {reward.name for reward in rewards}
         rewards.append(Reward(f"{name}_{len(rewards) + 1}" if name in taken else name, function, weight))
     return rewards

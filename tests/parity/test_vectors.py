@@ -16,6 +16,7 @@ from nanorl.algorithms import load_algorithm
 from nanorl.loop import Update, weighted_loss, with_advantages
 from nanorl.losses import dapo, grpo, kl, ppo, reinforce
 from nanorl.report.metrics import of_policy
+from nanorl.tasks.built_in_rewards import BUILT_IN
 from tests.support import ROOT, batch_of
 
 # Diagnostics that we do not log. Every other output of a case is compared.
@@ -43,7 +44,6 @@ def why_left_out(case):
         "our k3 is the paper's, not multiplied by the ratio": params.get("kl_times_ratio"),
         "only k1, k2 and k3 are offered": kind == "kl" and params["estimator"] not in kl.ESTIMATORS,
         "we mask everything after the stop token": params.get("version") == "logged",
-        "ReTool's reward is not offered": kind == "retool_reward",
         "our pass@k is the unbiased one, not a bootstrap": kind == "bootstrap_at_k",
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
@@ -52,7 +52,9 @@ def why_left_out(case):
 def test_case(case):
     if reason := why_left_out(case):
         pytest.skip(f"{case['name']}: {reason}")
-    inputs = {name: torch.tensor(x, dtype=torch.float64) for name, x in case["inputs"].items()}
+    inputs = {
+        name: x if name == "texts" else torch.tensor(x, dtype=torch.float64) for name, x in case["inputs"].items()
+    }
     inputs |= {name: x.bool() for name, x in inputs.items() if name.endswith("mask")}
     compute = estimate_kl if case["kind"] == "kl" else globals()[case["kind"]]
     ours = compute(case["params"], **inputs)
@@ -60,6 +62,11 @@ def test_case(case):
         if ours[name] is not None:  # None marks a diagnostic that we define differently, with the reason beside it
             actual, expected = (torch.as_tensor(x, dtype=torch.float64) for x in (ours[name], case["outputs"][name]))
             torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, msg=lambda m, n=name: f"{n}: {m}")
+
+
+def retool_reward(params, texts, num_turns):
+    """verl counts the prompt and each reply as turns too."""
+    return {"score": BUILT_IN["retool"](texts, [params["answer"]] * len(texts), (num_turns // 2).tolist())}
 
 
 def batch(mask, **fields):

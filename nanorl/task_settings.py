@@ -1,0 +1,47 @@
+"""The settings that say how problems are read, posed and scored. Training and sampling share them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nanorl.console import UserError, flag
+from nanorl.hyperparameters import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    prompt_column: str | None = setting(None, "where the data has its prompts; a.b reaches inside a column")
+    answer_column: str | None = setting(None, "where it has its gold answers")
+    completion_column: str | None = setting(None, "where it has the completions that SFT imitates")
+    prompt_template: str | None = setting(None, "text in which {prompt} and each {column} are filled in")
+    system_prompt: str | None = setting(None, "a system message before every prompt")
+    chat_arg: tuple[str, ...] = setting((), "NAME=VALUE for the chat template, as enable_thinking=false; repeatable")
+    raw: bool = setting(False, "use prompts as they are, with no chat template")
+
+    reward_arg: tuple[str, ...] = setting((), "ARGUMENT=COLUMN: give rewards a column under that name; repeatable")
+    unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
+
+    tools: tuple[str, ...] = setting((), "calculator, python, file.py:function or none; repeatable")
+    tool_format: Literal["auto", "template", "tags", "inline"] = setting("auto", "how a call is written")
+    max_turns: int = setting(8, "the model's turns in an episode; a call in the last one ends it unfinished", least=1)
+    tool_seconds: float = setting(10.0, "the longest that one call may take", above=0, most=86_400)
+    tool_tokens: int = setting(256, "a longer result is cut", least=1)
+    tool_workers: int = setting(8, "calls that a rank runs at once", least=1)
+    unsandboxed_python: bool = setting(False, "without bubblewrap, let the model's code reach your files and network")
+
+    def pairs(self, name: str) -> dict[str, str]:
+        """A repeatable NAME=VALUE setting."""
+        parts = [spec.partition("=") for spec in getattr(self, name)]
+        for key, equals, _ in parts:
+            if not (key.isidentifier() and equals):
+                raise UserError(f"{flag(name)} takes NAME=VALUE, not {key!r}.")
+        return {key: value for key, _, value in parts}
+
+    def chat_arguments(self) -> dict[str, Any]:
+        def value(text: str) -> Any:
+            try:
+                return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+            except ValueError:
+                return text
+
+        return {name: value(text) for name, text in self.pairs("chat_arg").items()}

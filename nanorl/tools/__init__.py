@@ -1,0 +1,1 @@
+"""Tools that a model may call in the middle of an episode. docs/tools.md describes them."""

@@ -1,0 +1,187 @@
+"""Three ways to write a call and its reply.
+
+template   the model's own chat template: a turn that holds calls ends, and a tool's message follows
+tags       <tool_call>{"name": ..., "arguments": ...}</tool_call><tool_response>...</tool_response>, in one turn
+inline     <<48/2=24>>, as in GSM8K, for one tool with one argument
+"""
+
+import functools
+import inspect
+import json
+import re
+from typing import Any
+
+from nanorl.console import UserError
+from nanorl.pretrained import Tokenizer
+from nanorl.tools.functions import Call, Tools, failure, schema
+
+Message = dict[str, Any]
+Piece = tuple[list[int], bool]  # tokens, and whether the policy writes them
+_SHAPE = '{"name": ..., "arguments": {...}}'
+_BARE = re.compile(r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"')
+
+
+def _from_json(text: str) -> Call:
+    try:
+        call = json.loads(text, strict=False)  # models leave real newlines in code
+        arguments = call.get("arguments", call.get("parameters", {}))
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(call["name"], str) and isinstance(arguments, dict):
+            return Call(call["name"], arguments)
+    except (ValueError, RecursionError, AttributeError, KeyError):
+        pass
+    return failure(Call(), f"a call must be whole JSON, like {_SHAPE}")
+
+
+def _calls_of(message: Message) -> list[Call]:
+    return [_from_json(json.dumps(call.get("function", call))) for call in message.get("tool_calls", [])]
+
+
+def as_tool_calls(calls: list[Call]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": {"name": call.name, "arguments": call.arguments or {}}} for call in calls]
+
+
+class Tags:
+    call, closer = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL), ">"
+    before, after = "\n<tool_response>\n", "\n</tool_response>\n"
+    shown_reply = re.compile(r"(?<=</tool_call>)(\s*<tool_response>.*?</tool_response>\n?)", re.DOTALL)
+
+    def __init__(self, tokenizer: Tokenizer, tools: Tools) -> None:
+        self.tokenizer, self.tools = tokenizer, tools
+        self._closes = functools.cache(lambda token: self.closer in tokenizer.decode([token], special=True))
+
+    def announce(self) -> None:
+        """Put the tools into every prompt."""
+        listed = "\n".join(json.dumps(schema(*tool)["function"]) for tool in self.tools.items())
+        offer = f"To use one of these tools, write <tool_call>{_SHAPE}</tool_call>.\n{listed}"
+        self.tokenizer.system = "\n\n".join(filter(None, [self.tokenizer.system, offer]))
+
+    def may_close(self, token: int) -> bool:
+        """A quick test, since it is asked of every token."""
+        return self._closes(token)
+
+    def calls(self, turn: list[int]) -> list[Call]:
+        """Those that the last token of this turn has just completed."""
+        found = self.call.search(self.tokenizer.decode(turn, special=True))
+        return [self._read(found[1])] if found else []
+
+    def _read(self, text: str) -> Call:
+        return _from_json(text)
+
+    def _written(self, call: Call) -> str:
+        return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments})}</tool_call>"
+
+    def reply(self, calls: list[Call]) -> list[int]:
+        return self.tokenizer.encode(self.before + calls[0].result + self.after)
+
+    def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
+        """A demonstration, cut where an episode would be, so that both are tokenized alike."""
+        text = ""
+        waiting: list[Call] = []
+        for message in turns:
+            if message["role"] == "tool" and waiting:
+                text += self._written(waiting.pop(0)) + self.before + message["content"] + self.after
+            else:
+                text, waiting = text + message["content"], _calls_of(message)
+        parts = self.shown_reply.split(text + "".join(map(self._written, waiting[:1])))
+        pieces = [(self.tokenizer.encode(part), number % 2 == 0) for number, part in enumerate(parts)]
+        return pieces if waiting else [*pieces, (self.tokenizer.stop_ids[:1], True)]  # after a call, the tool speaks
+
+
+class Inline(Tags):
+    call, closer = re.compile(r"<<([^<>=]*)="), "="
+    before, after = "", ">>"
+    shown_reply = re.compile(r"(?<==)([^<>=\n]*>>)")
+
+    def announce(self) -> None:
+        """Nothing: a model learns this form from SFT."""
+        if len(self.tools) > 1 or not inspect.signature(*self.tools.values()).parameters:
+            raise UserError("--tool-format inline is for one tool with one argument. Use tags.")
+
+    def _read(self, text: str) -> Call:
+        ((name, function),) = self.tools.items()
+        return Call(name, {next(iter(inspect.signature(function).parameters)): text})
+
+    def _written(self, call: Call) -> str:
+        return f"<<{next(iter((call.arguments or {}).values()), '')}="
+
+
+class Template(Tags):
+    _QUESTION: tuple[Message] = ({"role": "user", "content": "?"},)
+
+    def announce(self) -> None:
+        self.tokenizer.tools = [schema(*tool) for tool in self.tools.items()]
+
+    def works(self) -> bool:
+        """Whether the template shows the model its tools and their replies, and writes a call that we can read."""
+        probe, question = Call("probe", {"x": 1}, "a result"), list(self._QUESTION)
+        if not self.tokenizer.has_template:
+            return False
+        try:
+            bare = self.tokenizer.encode_chat(question, True)
+            self.announce()
+            offered = self.tokenizer.encode_chat(question, True) != bare
+            written = self._turn(question, {"role": "assistant", "content": "", "tool_calls": as_tool_calls([probe])})
+            readable = bool(written) and self.calls(written) == [probe._replace(result="")]
+            return offered and readable and probe.result in self.tokenizer.decode(self.reply([probe]))
+        except UserError:
+            return False
+        finally:
+            self.tokenizer.tools = None
+
+    def may_close(self, token: int) -> bool:
+        return token in self.tokenizer.stop_ids
+
+    def calls(self, turn: list[int]) -> list[Call]:
+        text = self.tokenizer.decode(turn[:-1], special=True).rpartition("</think>")[2].strip()
+        if (bare := text.removeprefix("<|python_tag|>")).startswith("{") and _BARE.search(bare):  # Llama 3 has no tags
+            return [_from_json(bare)]
+        return [_from_json(call.partition("</tool_call>")[0]) for call in text.split("<tool_call>")[1:]]
+
+    def reply(self, calls: list[Call]) -> list[int]:
+        """What the template puts between the end of the model's turn and the start of its next."""
+        asked: list[Message] = [
+            *self._QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": as_tool_calls([Call("f")])},
+        ]
+        told = [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
+        ends = len(self._stops(self.tokenizer.encode_chat(asked, False)))
+        ids = self.tokenizer.encode_chat(asked + told, True)
+        return ids[self._stops(ids)[ends - 1] + 1 :] if ends else []
+
+    def _stops(self, ids: list[int]) -> list[int]:
+        return [place for place, token in enumerate(ids) if token in self.tokenizer.stop_ids]
+
+    def _turn(self, prompt: Any, message: Message) -> list[int]:
+        """What the model would have written for this message, up to its stop token."""
+        start = self.tokenizer.encode_chat(prompt, True)
+        whole = self.tokenizer.encode_chat([*prompt, message], False)
+        turn = whole[next((i for i, (a, b) in enumerate(zip(start, whole, strict=False)) if a != b), len(start)) :]
+        return turn[: stops[-1] + 1] if (stops := self._stops(turn)) else turn + self.tokenizer.stop_ids[:1]
+
+    def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
+        question = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        pieces: list[Piece] = []
+        told: list[Call] = []
+        for message in turns:
+            if message["role"] == "tool":
+                told.append(Call(message.get("name", ""), result=message["content"]))
+                continue
+            if re.search(r"<<[^<>=]*=[^<>=]*>>|<tool_response>", message["content"]):
+                raise UserError(
+                    "the data has tools' replies within its text. Give --tool-format inline or tags to mask them."
+                )
+            calls = {"tool_calls": as_tool_calls(_calls_of(message))} if message.get("tool_calls") else {}
+            pieces += [(self.reply(told), False)] if told else []
+            pieces, told = [*pieces, (self._turn(question, message | calls), True)], []
+        return pieces
+
+
+def choose_format(name: str, tokenizer: Tokenizer, tools: Tools, raw: bool) -> Tags:
+    own = name in ("auto", "template") and not raw and Template(tokenizer, tools).works()
+    if name == "template" and not own:
+        raise UserError("--tool-format template: this model has no chat template with JSON tool calls. Use tags.")
+    inline = name == "inline" or (name == "auto" and list(tools) == ["calculator"])
+    chosen = (Template if own else Inline if inline else Tags)(tokenizer, tools)
+    chosen.announce()
+    return chosen
