@@ -13,6 +13,7 @@ SUITE = [
     "tests/invariances",
     "tests/test_sampler.py",
     "tests/parity/test_vectors.py",
+    "tests/test_tools.py::test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_tokens",
 ]
 # The mistake -> (the file under nanorl/, the right code, the wrong code)
 MISTAKES = {
