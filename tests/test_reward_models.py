@@ -141,10 +141,10 @@ def test_a_question_stays_on_one_side_whatever_its_answers_share(tmp_path):
 
 def test_pairs_without_a_prompt_are_reported_and_do_not_change_how_the_others_are_read(model, tmp_path, capsys):
     rows = [{"prompt": str(i), "chosen": "a", "rejected": "b"} for i in range(20)]
-    data = write_rows(tmp_path / "a.jsonl", [*rows, {"input": "x", "chosen": "a", "rejected": "b"}])
+    data = write_rows(tmp_path / "a.jsonl", [*rows, {"topic": "x", "chosen": "a", "rejected": "b"}])
     assert not Pretrained(fit(model, tmp_path / "run", data, eval_data=data), may_score=True).raw
     said = capsys.readouterr().err
-    assert "If it is in ['input'], give --prompt-column" in said and "1 of 21 rows, with no prompt" in said
+    assert "If it is in ['topic'], give --prompt-column" in said and "1 of 21 rows, with no prompt" in said
 
 
 def test_a_text_beyond_its_context_is_refused(judge):

@@ -26,7 +26,14 @@ _FIELD = re.compile(r"\{\{|\}\}|\\[a-zA-Z]+\{(?!\{)[^{}]*\}|\{([^\W\d][\w. ]*)\}
 def read_problems(path: Path, settings: TaskSettings | None = None) -> list[Problem]:
     settings = settings or TaskSettings()
     named = {name: getattr(settings, f"{name}_column") for name in ("prompt", "answer", "completion")}
-    known = {*_PROMPT, *_ANSWER, *_DEMONSTRATION, "chosen", *(name.lower() for name in named.values() if name)}
+    known = {
+        *_PROMPT,
+        *_ANSWER,
+        *_DEMONSTRATION,
+        "chosen",
+        "summaries",
+        *(name.lower() for name in named.values() if name),
+    }
     rows = list(read_rows(path, known))
     if not rows:
         raise UserError(f"{path} has no rows.")
