@@ -67,6 +67,7 @@ def test_right(response, gold):
         ("1e-9", "2e-9"),
         (r"\boxed{12} or \boxed{13}", "13"),
         ("aabcc", "aabc"),
+        ("(cba)", "abc"),
         *[
             (hedge, gold)
             for hedge in ("12, or else 13", "Answer: 12 or 13", "11, 12, 13", "#### 12 13 14")

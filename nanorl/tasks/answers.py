@@ -120,7 +120,8 @@ def _equal(answer: str, gold: str) -> bool:
         return len({_unit(answer), _unit(gold)} - {""}) < 2  # a unit may be left out, but not changed
     texts = [_plain(text) for text in (answer, gold)]
     is_latex = any(_MATHS.search(text) and not _NUMBER.fullmatch(_without_unit(text)) for text in texts)
-    return is_latex and latex.available() and latex.equal(gold, answer)
+    is_word = re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]| )*", texts[1])  # as a product, its letters could come in any order
+    return is_latex and not is_word and latex.available() and latex.equal(gold, answer)
 
 
 def _meaning(answer: str) -> Fraction | str:
