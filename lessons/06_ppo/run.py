@@ -36,6 +36,9 @@ def main(options: lab.Options) -> None:
         lab.plot(drift, rows, "drift/k2", name)
         results |= lab.accuracies(name, rows)
         results[f"{name}, median drift"] = median(row["drift/k2"] for row in rows[1:])
+    for other in ("1 update", "8 updates, no clip"):
+        lead = results["8 updates, clipped, final accuracy"] - results[f"{other}, final accuracy"]
+        results[f"the clipped run's lead over {other}"] = lead
     lab.finish(options, accuracy, results)
 
 
