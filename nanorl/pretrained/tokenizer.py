@@ -95,7 +95,7 @@ class Tokenizer:
         """Text becomes a user's message, unless it is `raw` or the model has no chat template."""
         if raw or not self._template_text:
             return self._tokenizer.encode(self._as_raw(prompt)).ids
-        return self.encode_chat(_as_messages(prompt), answer_follows=True)
+        return self.encode_chat(as_messages(prompt), answer_follows=True)
 
     def encode_prompts(self, prompts: Sequence[tuple[Prompt, bool]]) -> list[list[int]]:
         """`encode_prompt` of each (prompt, raw). It uses every core, and encodes a repeated prompt once."""
@@ -105,7 +105,7 @@ class Tokenizer:
             mine = [key for key in distinct if key[0] == raw]
             for start in range(0, len(mine), 1024):
                 some = [distinct[key] for key in mine[start : start + 1024]]
-                texts = [self._as_raw(p) if raw else self._render(_as_messages(p), True) for p in some]
+                texts = [self._as_raw(p) if raw else self._render(as_messages(p), True) for p in some]
                 encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=raw)
                 for key, text, each in zip(mine[start : start + 1024], texts, encoded, strict=True):
                     ids[key] = self.encode_prompt(distinct[key], raw) if _MARK in text else each.ids
@@ -120,7 +120,7 @@ class Tokenizer:
             tokenizer = self._literal if self._special.search(completion) else self._tokenizer
             return tokenizer.encode(_as_text(prompt) + completion).ids + self.stop_ids[:1]
         answer = {"role": "assistant", "content": completion}
-        return self.encode_chat([*_as_messages(prompt), answer], answer_follows=False)
+        return self.encode_chat([*as_messages(prompt), answer], answer_follows=False)
 
     def template_mentions(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", self._template_text or ""))
@@ -180,5 +180,5 @@ def _as_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else "".join(message["content"] + "\n\n" for message in prompt)
 
 
-def _as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

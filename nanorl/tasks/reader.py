@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.console import UserError, warn
+from nanorl.pretrained.tokenizer import as_messages
 from nanorl.task_settings import TaskSettings
 from nanorl.tasks.answers import gold_of
 from nanorl.tasks.preferences import from_openai, post_prompt, shared_text
@@ -149,7 +150,7 @@ def restyled(problem: Problem, settings: TaskSettings) -> Problem:
     if not (settings.prompt_template or settings.reward_arg):
         return problem
     prompt = problem.prompt
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    chat = as_messages(prompt)
     asked = max((i for i, message in enumerate(chat) if message["role"] == "user"), default=len(chat) - 1)
     values = {"gold": problem.answer} | problem.columns | {"prompt": chat[asked]["content"] or None}
 

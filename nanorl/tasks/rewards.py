@@ -50,9 +50,8 @@ class Reward:
     weight: float = 1.0
 
     def check_arguments(self, columns: Collection[str]) -> None:
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if parameter.default is parameter.empty and not variadic and name not in (*ARGUMENTS, *columns):
+        for name in _required(self.function):
+            if name not in (*ARGUMENTS, *columns):
                 raise UserError(
                     f"the reward {self.name} needs the argument {name!r}, which the data lacks. "
                     f"It can have the columns {sorted(columns)}, and {', '.join(ARGUMENTS)}. "
@@ -91,6 +90,11 @@ class Reward:
         return number
 
 
+def _required(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
 def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -99,26 +103,22 @@ def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
 
 def _from_verl(name: str, compute_score: Callable[..., Any]) -> Callable[..., Any]:
     """verl calls a function for each row, with text. It may return a dict, whose other keys are logged."""
-    for argument, parameter in inspect.signature(compute_score).parameters.items():
-        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.default is parameter.empty and not variadic and argument not in _VERL:
+    for argument in _required(compute_score):
+        if argument not in _VERL:
             raise UserError(f"the reward {name} needs {argument!r}. In verl's shape, it can have {', '.join(_VERL)}.")
 
-    def reward(completions: list[Any], gold: list[Any], turns: list[int], **others: Any) -> list[Any]:
+    def reward(transcript: list[str], gold: list[Any], turns: list[int], **others: Any) -> list[Any]:
         def call(row: int) -> Any:
             source, truth, extra = (
                 others[c][row] if c in others else None for c in ("data_source", "reward_model", "extra_info")
             )
-            text, listed = others["transcript"][row], others.get("ground_truth", others["answer"])[row]
+            listed = others.get("ground_truth", others["answer"])[row]
             truth = truth.get("ground_truth", gold[row]) if isinstance(truth, dict) else gold[row] or listed
-            extra = (extra if isinstance(extra, dict) else {}) | {
-                "num_turns": 2 * turns[row]
-            }  # verl counts every message
-            return compute_score(
-                **_accepted(compute_score, dict(zip(_VERL, (source, text, truth, extra), strict=True)))
-            )
+            messages = {"num_turns": 2 * turns[row]}  # verl counts the prompt and each reply as turns too
+            values = (source, transcript[row], truth, (extra if isinstance(extra, dict) else {}) | messages)
+            return compute_score(**_accepted(compute_score, dict(zip(_VERL, values, strict=True))))
 
-        results = awaited([call(row) for row in range(len(completions))])
+        results = awaited([call(row) for row in range(len(transcript))])
         details = [result if isinstance(result, dict) else {"score": result} for result in results]
         for key in dict.fromkeys(key for detail in details for key in detail if key != "score"):
             others["log_extra"](key, [detail.get(key) for detail in details], also_metric=True)

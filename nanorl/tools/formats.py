@@ -13,6 +13,7 @@ from typing import Any
 
 from nanorl.console import UserError
 from nanorl.pretrained import Tokenizer
+from nanorl.pretrained.tokenizer import as_messages
 from nanorl.tools.functions import Call, Tools, failure, schema
 
 Message = dict[str, Any]
@@ -160,7 +161,7 @@ class Template(Tags):
         return turn[: stops[-1] + 1] if (stops := self._stops(turn)) else turn + self.tokenizer.stop_ids[:1]
 
     def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
-        question = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        question = as_messages(prompt)
         pieces: list[Piece] = []
         told: list[Call] = []
         for message in turns:
