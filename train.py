@@ -2,7 +2,7 @@
 
 import sys
 
-from nanorl.cli import main
+from nanorl.run.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import nanorl
-from nanorl.run_folder import read_log
+from nanorl.run.run_folder import read_log
 
 ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from nanorl import Config, Rollouts, UserError
-from nanorl.batching import map_rows
+from nanorl.engine.batching import map_rows
 from nanorl.logprobs import token_logprobs
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained

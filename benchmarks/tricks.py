@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from turns import CPU, DTYPE, GROUP, KL, MODEL, NEW_TOKENS, PROMPTS, conclude, flags, questions, spread
 
-from nanorl import Hyperparameters, Rollouts, batching, fast_paths, logprobs, sampler
+from nanorl import Hyperparameters, Rollouts, fast_paths, logprobs, sampler
+from nanorl.engine import batching
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
 from nanorl.losses.grpo import GRPO

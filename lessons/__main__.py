@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lessons import excerpts, grading
 from lessons.teaching import handout, marking, notebooks
-from nanorl.console import UserError, printable
+from nanorl.support.console import UserError, printable
 
 
 def lesson_named(name: str) -> Path:

@@ -18,7 +18,7 @@ import nanorl
 from nanorl import Algorithm, Hyperparameters, Rollouts, UserError
 from nanorl.loop import with_advantages
 from nanorl.rollouts import Episode
-from nanorl.user_code import import_file
+from nanorl.support.user_code import import_file
 
 COURSE = Path(__file__).resolve().parent
 EXERCISES = ("implement", "find", "extend")  # every lesson has these, and a teacher may add more

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl import Hyperparameters, Rollouts, tiny
+from nanorl import Hyperparameters, Rollouts
 from nanorl.logprobs import token_logprobs
 from nanorl.model import Architecture, Transformer
 from nanorl.pretrained import Pretrained
-from nanorl.problems import Task
 from nanorl.rollouts import Episode
+from nanorl.run import tiny
 from nanorl.sampler import generate
 from nanorl.tasks.environment import Question, as_batch, demonstrations, encode
 from nanorl.tasks.generated import addition
+from nanorl.tasks.problems import Task
 
 CPU = torch.device("cpu")
 

@@ -1,22 +1,64 @@
-"""Reinforcement learning for language models, from scratch. README.md gives the reading order."""
+"""Reinforcement learning for language models, from scratch.
 
-from nanorl.config import Config
-from nanorl.console import TrainingStopped, UserError
+README.md gives the reading order, and docs/python.md describes the names below.
+"""
+
+from nanorl.collect import fill_batch
+from nanorl.env import Env, Step
 from nanorl.hyperparameters import Hyperparameters
+from nanorl.learner import Learner
+from nanorl.logprobs import sequence_scores, token_logprobs, token_values
+from nanorl.loop import Trainer, with_advantages
 from nanorl.losses import Algorithm
-from nanorl.rollouts import Rollouts
+from nanorl.model import Architecture, Transformer
+from nanorl.report.metrics import step_metrics
+from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.config import Config
 from nanorl.run.launch import train
+from nanorl.run.own_loop import make_source, task_rows, tiny_model
+from nanorl.run.policy import Policy, load
+from nanorl.run.run_folder import read_metrics
+from nanorl.sampler import Sampling, generate, play
+from nanorl.support import compatibility
+from nanorl.support.console import TrainingStopped, UserError
+from nanorl.support.version import __version__
 from nanorl.tasks.answers import is_correct
-from nanorl.version import __version__
 
 __all__ = [
-    "Algorithm",
+    # Whole runs
     "Config",
-    "Hyperparameters",
-    "Rollouts",
-    "TrainingStopped",
-    "UserError",
-    "__version__",
-    "is_correct",
     "train",
+    "read_metrics",
+    "load",
+    "Policy",
+    "is_correct",
+    "UserError",
+    "TrainingStopped",
+    "__version__",
+    # A loop of your own
+    "task_rows",
+    "tiny_model",
+    "make_source",
+    "Hyperparameters",
+    "Algorithm",
+    "Rollouts",
+    "Learner",
+    "Trainer",
+    "step_metrics",
+    "token_logprobs",
+    "with_advantages",
+    # Below text, in token ids
+    "Architecture",
+    "Transformer",
+    "Episode",
+    "Env",
+    "Step",
+    "Sampling",
+    "generate",
+    "play",
+    "fill_batch",
+    "token_values",
+    "sequence_scores",
 ]
+
+compatibility.install()

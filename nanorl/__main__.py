@@ -1,6 +1,6 @@
 import sys
 
-from nanorl.cli import main
+from nanorl.run.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,16 +1,16 @@
 """The settings that the losses and the loop read. Each is also a flag: `kl_coef` is `--kl-coef`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-
-def setting(default: Any, help: str, **limits: float) -> Any:
-    """A documented field. Its limits are `least`, `above`, `most` and `below`."""
-    return field(default=default, metadata={"help": help, **limits})
+from nanorl.support.given import RemembersGiven
+from nanorl.support.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hyperparameters:
+class Hyperparameters(RemembersGiven):
+    """An algorithm has its own defaults for some of these. They apply to every setting that you do not give."""
+
     # Sampling
     prompts_per_step: int = setting(8, "prompts in each step's batch, over all ranks", least=1)
     group_size: int = setting(8, "completions sampled for each prompt", least=1)
@@ -56,3 +56,6 @@ class Hyperparameters:
         0.0, "the last share of --max-new-tokens, over which a penalty grows; 0 is off", least=0, most=1
     )
     overlong_penalty: float = setting(1.0, "that penalty at the length limit", least=0)
+
+    # A user's algorithm
+    set: dict[str, Any] = setting({}, "NAME=VALUE for a setting that your own algorithm declares; repeatable")

@@ -1,46 +1,22 @@
-"""A model that learns: float32 master weights, AdamW, and a way to compute in a smaller dtype.
+"""The optimizer step: clip the gradient, and let AdamW update float32 master weights.
 
-bf16 has 8 bits of precision, so a weight of 0.02 cannot take a step of 1e-6. Steps therefore go to float32
-master weights, and the passes use a rounded copy. FSDP makes that copy a block at a time; on one process
-we keep it whole, and the sampler uses it too.
+bf16 has 8 bits of precision, so a weight of 0.02 cannot take a step of 1e-6. Steps therefore go to the float32
+master weights, and the forward and backward passes use a rounded copy. In float32 the two are the same model.
 """
 
-import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from nanorl import parallel
+from nanorl.engine import parallel
+from nanorl.engine.placement import Weights, build, recompute_activations
 from nanorl.model import Architecture, Transformer
-
-Weights = Callable[[str], Tensor]  # a parameter's name -> its value
-
-
-def build(
-    arch: Architecture,
-    weights: Weights,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    sharded: bool = False,
-    offload: bool = False,
-    compute_dtype: torch.dtype | None = None,
-) -> Transformer:
-    """A model filled one tensor at a time, so that no rank ever holds more than its piece and one tensor."""
-    with torch.device("meta"):
-        model = Transformer(arch).to(dtype)
-    if sharded or offload:
-        parallel.shard(model, device, compute_dtype or dtype, offload)
-    model.to_empty(device="cpu" if offload else device)
-    for name, parameter in model.named_parameters():
-        parallel.piece(parameter).copy_(weights(name).detach()[parallel.piece_rows(parameter)])
-    return model
 
 
 class Learner:
+    """A model with its optimizer. Compute a loss with `.model`, call `loss.backward()`, and then `.step(loss)`."""
+
     def __init__(
         self,
         arch: Architecture,
@@ -53,27 +29,30 @@ class Learner:
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         max_grad_norm: float = 1.0,
-        sharded: bool = False,
-        offload: bool = False,
-        recompute: bool = False,
+        sharded: bool = False,  # each rank holds one piece of the weights (FSDP)
+        offload: bool = False,  # the master weights and the optimizer stay in CPU memory
+        recompute: bool = False,  # activation checkpointing
     ) -> None:
-        self.device, self.dtype, self.max_grad_norm = device, dtype, max_grad_norm
-        self.peak_lr = self.lr = lr
+        self.device = device
+        self.dtype = dtype
+        self.max_grad_norm = max_grad_norm
+        self.peak_lr = lr
+        self.lr = lr  # a schedule sets this before each step
         self.steps = 0
-        self._sharded = sharded or offload
+        self.sharded = sharded or offload
         self._copy: Transformer | None = None
         self._copy_is_stale = False
-        precise = torch.promote_types(dtype, torch.float32)
-        self.master = build(arch, weights, device, precise, sharded=sharded, offload=offload, compute_dtype=dtype)
-        self.model = self.master if self._sharded else self.unsharded()  # what the training passes call
-        if not self._sharded:
+
+        master_dtype = torch.promote_types(dtype, torch.float32)
+        self.master = build(arch, weights, device, master_dtype, sharded=sharded, offload=offload, compute_dtype=dtype)
+        if self.sharded:  # FSDP makes the rounded copy itself, one block at a time
+            self.model = self.master
+        else:
+            self.model = self.unsharded()
             for parameter in self.model.parameters():
-                parameter.grad_dtype = precise  # micro-batches add up in float32
-        if recompute:  # keep only each block's input, and run the block again in the backward pass
-            for block in self.model.blocks:
-                block.forward = functools.partial(
-                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-                )
+                parameter.grad_dtype = master_dtype  # the gradients of micro-batches add up in float32
+        if recompute:
+            recompute_activations(self.model)
 
         parameters = list(self.master.parameters())
         groups = [
@@ -85,30 +64,12 @@ class Learner:
             step = torch.zeros((), dtype=torch.float32, device=p.device)
             self.optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
 
-    def unsharded(self) -> Transformer:
-        """The current weights, whole and in the compute dtype. All ranks must ask at the same point."""
-        if not self._sharded and self.master.norm.weight.dtype == self.dtype:
-            return self.master
-
-        def current(name: str) -> Tensor:
-            return parallel.whole(self.master.get_parameter(name), self.dtype, self.device)
-
-        if self._copy is None:
-            self._copy = build(self.master.arch, current, self.device, self.dtype)
-        elif self._copy_is_stale:
-            for name, parameter in self._copy.named_parameters():
-                parameter.detach().copy_(current(name))
-        self._copy_is_stale = False
-        return self._copy
-
     def step(self, loss: Tensor) -> float:
-        """Clip and apply the gradients, unless they or the loss are not finite. Returns their norm."""
+        """Clip and apply the gradient, unless it or the loss is not finite. Returns its norm before clipping."""
         for master, used in zip(self.master.parameters(), self.model.parameters(), strict=True):
             master.grad = used.grad
         gradients = [parallel.piece(p.grad) for p in self.master.parameters() if p.grad is not None]
-        squares = torch.stack([torch.linalg.vector_norm(g) for g in gradients]).square().sum().to(self.device)
-        # Every rank sees the same total, so either all of them step or none does.
-        norm = math.sqrt(parallel.total(squares) if self._sharded else squares) if loss.isfinite() else math.nan
+        norm = self._norm(gradients) if loss.isfinite() else math.nan
         if math.isfinite(norm):
             if self.max_grad_norm and norm > self.max_grad_norm:
                 torch._foreach_mul_(gradients, self.max_grad_norm / norm)
@@ -120,19 +81,40 @@ class Learner:
         self.model.zero_grad()
         return norm
 
+    def _norm(self, gradients: list[Tensor]) -> float:
+        """Every rank gets the same total, so either all of them step or none does."""
+        squares = torch.stack([torch.linalg.vector_norm(g) for g in gradients]).square().sum().to(self.device)
+        return math.sqrt(parallel.total(squares) if self.sharded else squares)
+
+    def unsharded(self) -> Transformer:
+        """The current weights, whole and in the compute dtype, for sampling. All ranks must ask at the same point."""
+        if not self.sharded and self.master.norm.weight.dtype == self.dtype:
+            return self.master
+        if self._copy is None:
+            self._copy = build(self.master.arch, self._rounded_weight, self.device, self.dtype)
+        elif self._copy_is_stale:
+            for name, parameter in self._copy.named_parameters():
+                parameter.detach().copy_(self._rounded_weight(name))
+        self._copy_is_stale = False
+        return self._copy
+
+    def _rounded_weight(self, name: str) -> Tensor:
+        return parallel.whole(self.master.get_parameter(name), self.dtype, self.device)
+
+    def changed(self, steps: int) -> None:
+        """Note that the master weights are now those after `steps` optimizer steps."""
+        self.steps = steps
+        for state in self.optimizer.state.values():
+            state["step"].fill_(steps)
+        self._copy_is_stale = True
+        if not self.sharded:  # the next training pass uses the copy
+            self.unsharded()
+
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds besides `steps`. After writing to these, call `changed`."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self.master.named_parameters():
             tensors[name] = parameter
-            tensors |= {f"{name}/{key}": self.optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")}
+            for moment in ("exp_avg", "exp_avg_sq"):
+                tensors[f"{name}/{moment}"] = self.optimizer.state[parameter][moment]
         return tensors
-
-    def changed(self, steps: int) -> None:
-        """The master weights are now those after `steps` optimizer steps."""
-        self.steps = steps
-        for state in self.optimizer.state.values():
-            state["step"].fill_(steps)
-        self._copy_is_stale = True
-        if not self._sharded:  # the next training pass uses the copy
-            self.unsharded()

@@ -1,24 +1,30 @@
-"""One step of training, for every algorithm: sample and score, weigh, update.
+"""One step of training, for every algorithm: from a scored batch to advantages, a loss, and a weight update.
 
-This file is written as if there were one process. On several, every rank holds the same whole batch, and
-`map_rows` shares out the model's work.
+    batch = source.collect(policy)   # collect.py
+    trainer.step(batch)              # this file
+
+It is written as if the whole batch went through the model at once. `map_rows(function, batch)` gives the result
+of `function(batch)`, but computes it one micro-batch at a time, and shares those between the ranks.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nanorl.batching import map_rows
-from nanorl.clock import Clock
+from nanorl.collect import fill_batch
+from nanorl.engine import batching
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.logprobs import sequence_scores, token_logprobs, token_values
-from nanorl.losses import Algorithm, bradley_terry, grpo, ppo, reinforce
+from nanorl.losses import Algorithm, grpo, ppo, reinforce
 from nanorl.model import Transformer
 from nanorl.rollouts import Rollouts
+from nanorl.support.clock import Clock
+from nanorl.support.console import UserError
 
 
 class Update(NamedTuple):
@@ -32,101 +38,135 @@ class Update(NamedTuple):
     value_loss: float | None = None
     value_grad_norm: float | None = None
     idle: Tensor | None = None  # [rows]: those that took no backward pass
+    kl_coef: float = 0.0
 
 
 @dataclass
 class Trainer:
     algorithm: Algorithm
     hp: Hyperparameters
-    policy: Learner
+    policy: Learner  # or the reward model, if that is what the algorithm trains
     reference: Transformer | None = None
     critic: Learner | None = None
     clock: Clock = field(default_factory=Clock)
+    steps: int = 0  # batches learned from so far
 
-    def step(self, sample: Callable[[], Rollouts]) -> list[list[Update]]:
-        """Learn from the scored groups that `sample` gives. Returns the updates of each epoch."""
-        batch = self.collect(sample)
+    def __post_init__(self) -> None:
+        self.hp = self.algorithm.with_defaults(self.hp)
+
+    def step(self, batch: Rollouts | Callable[[], Rollouts]) -> list[list[Update]]:
+        """Learn from one scored batch. Returns the updates of each epoch."""
+        if callable(batch):  # a function that samples one round
+            batch = fill_batch(iter(batch, None), self.algorithm, self.hp)
+        self.steps += 1
         if not batch:
             return []
+        self._check_parts(batch)
         with self.clock("weigh"):
-            mini_batches = self.weigh(batch).split(self.hp.mini_batches)
+            batch = self.compute_advantages(replace(batch, step=self.steps))
+            mini_batches = batch.split(self.hp.mini_batches)
+        epochs = []
         with self.clock("update"):
-            epochs = [[self.update(mini) for mini in mini_batches] for _ in range(self.hp.epochs)]
+            for _ in range(self.hp.epochs):
+                epochs.append([self.update(mini_batch) for mini_batch in mini_batches])
         if self.hp.kl_target:
             kl = sum(float((first.batch.old_logp - first.batch.ref_logp).sum()) for first in epochs[0])
             self.hp = replace(self.hp, kl_coef=ppo.adapted_kl_coef(kl / len(batch), len(batch), self.hp))
         return epochs
 
-    def collect(self, sample: Callable[[], Rollouts]) -> Rollouts:
-        """One batch. If the algorithm drops groups, sample more until it is full or the refills run out."""
-        hp = self.hp
-        if not self.algorithm.keep:
-            return sample()
-        kept = []
-        for _ in range(1 + hp.max_refills):
-            batch = sample()
-            kept.append(batch[self.algorithm.keep(batch, hp).repeat_interleave(hp.group_size)])
-            if sum(part.groups for part in kept) >= hp.prompts_per_step:
-                break
-        return Rollouts.join(kept)[: hp.prompts_per_step * hp.group_size]
+    @torch.no_grad()
+    def compute_advantages(self, batch: Rollouts) -> Rollouts:
+        """Record what the models say before any update, and then turn the scores into advantages."""
+        if self.needs_old_logp:
+            logp, entropy = self._record(partial(forward, self.policy.model, self.hp), batch).unbind(-1)
+            batch = replace(batch, old_logp=logp, recorded_entropy=entropy)
+        else:  # equal up to rounding. The update then puts its own in their place.
+            batch = replace(batch, old_logp=batch.sampler_logp)
+        if self.reference is not None:
+            ref_logp, _ = self._record(partial(forward, self.reference, self.hp), batch).unbind(-1)
+            batch = replace(batch, ref_logp=ref_logp)
+        if self.critic is not None:
+            batch = replace(batch, old_value=self._record(partial(token_values, self.critic.model), batch))
+        return with_advantages(self.algorithm, batch, self.hp)
+
+    def update(self, batch: Rollouts) -> Update:
+        """One optimizer step. The loss weights are set before the batch is cut up, so no cut changes the gradient."""
+        batch = replace(batch, weight=self.algorithm.weights(batch, self.hp))
+        # A separate pass for old log-probs had every row in its place, and the update must make the same cuts.
+        idle = None if self.needs_old_logp else idle_rows(self.algorithm, batch, self.hp)
+        logp, entropy, loss = self._map_rows(self._policy_backward, batch, no_grad=idle).unbind(-1)
+        grad_norm = self.policy.step(loss.sum())
+        batch = self._with_old_policy(batch, logp, entropy)
+        update = Update(batch, logp, entropy, float(loss.sum()), grad_norm, idle=idle, kl_coef=self.hp.kl_coef)
+        if self.critic is None:
+            return update
+        value_loss = self._map_rows(partial(self._critic_backward, self.critic.model), batch).sum()
+        return update._replace(value_loss=float(value_loss), value_grad_norm=self.critic.step(value_loss))
+
+    def _policy_backward(self, batch: Rollouts) -> Tensor:  # [rows, time, 3]
+        logp, entropy = forward(self.policy.model, self.hp, batch).unbind(-1)
+        batch = self._with_old_policy(batch, logp, entropy)
+        loss = weighted_loss(self.algorithm, logp, entropy, batch, self.hp)
+        if loss.requires_grad:  # idle rows are run without gradients
+            loss.sum().backward()
+        return torch.stack([logp, entropy, loss], dim=-1)
+
+    def _critic_backward(self, critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
+        loss = batch.weight * ppo.value_loss(token_values(critic, batch), batch, self.hp)
+        (self.hp.value_coef * loss.sum()).backward()
+        return loss
+
+    # Where old log-probs come from. Always from the trainer, since in bf16 the sampler rounds differently enough
+    # to trip the clip. With a single update they are that update's own log-probs, detached, and cost nothing.
 
     @property
     def needs_old_logp(self) -> bool:
-        """With one update, the update's own log-probs are the old ones, unless the rewards need them first."""
-        hp = self.hp
-        return hp.epochs * hp.mini_batches > 1 or (self.reference is not None and hp.kl_in == "reward")
+        """Whether they need a pass of their own: for a second update, or because the advantages depend on them."""
+        several_updates = self.hp.epochs * self.hp.mini_batches > 1
+        kl_in_reward = self.reference is not None and self.hp.kl_in == "reward"
+        return several_updates or kl_in_reward or self.algorithm.needs_entropy
 
-    @torch.no_grad()
-    def weigh(self, batch: Rollouts) -> Rollouts:
-        """From scores to advantages."""
-        hp = self.hp
-
-        def run(model_pass: Callable[[Rollouts], Tensor]) -> Tensor:
-            # The same micro-batches as in the update round the same way, so that the first ratio is exactly 1.
-            minis = batch.split(hp.mini_batches)
-            return torch.cat([map_rows(model_pass, mini, hp.micro_batch_tokens) for mini in minis])
-
+    def _with_old_policy(self, batch: Rollouts, logp: Tensor, entropy: Tensor) -> Rollouts:
         if self.needs_old_logp:
-            batch = replace(batch, old_logp=run(lambda b: token_logprobs(self.policy.model, b, hp.temperature)[0]))
-        if reference := self.reference:
-            batch = replace(batch, ref_logp=run(lambda b: token_logprobs(reference, b, hp.temperature)[0]))
-        if critic := self.critic:
-            batch = replace(batch, old_value=run(lambda b: token_values(critic.model, b)))
-        return with_advantages(self.algorithm, batch, hp)
+            return batch
+        return replace(batch, old_logp=logp.detach(), recorded_entropy=entropy.detach())
 
-    def update(self, batch: Rollouts) -> Update:
-        """One optimizer step. The weights are set before the batch is cut, so the cuts change nothing."""
-        hp = self.hp
-        batch = replace(batch, weight=self.algorithm.weights(batch, hp))
+    def _record(self, function: Callable[[Rollouts], Tensor], batch: Rollouts) -> Tensor:
+        """With the same cuts as the updates. They then round the same way, and the first ratio is exactly 1."""
+        return torch.cat([self._map_rows(function, mini_batch) for mini_batch in batch.split(self.hp.mini_batches)])
 
-        def policy_pass(micro: Rollouts) -> Tensor:
-            logp, entropy = token_logprobs(self.policy.model, micro, hp.temperature)
-            if not self.needs_old_logp:
-                micro = replace(micro, old_logp=logp.detach())
-            loss = weighted_loss(self.algorithm, logp, entropy, micro, hp)
-            if loss.requires_grad:
-                loss.sum().backward()
-            return torch.stack([logp, entropy, loss], dim=-1)
+    def _map_rows(
+        self, function: Callable[[Rollouts], Tensor], batch: Rollouts, no_grad: Tensor | None = None
+    ) -> Tensor:
+        together = len(batch) // batch.groups if self.algorithm.keeps_groups_whole else 1
+        alone = not self.policy.sharded
+        return batching.map_rows(function, batch, self.hp.micro_batch_tokens, no_grad, together, alone)
 
-        # Old log-probs were computed with every row in its place, and the same cuts must be made again.
-        idle = None if self.needs_old_logp else idle_rows(self.algorithm, batch, hp)
-        logp, entropy, loss = map_rows(policy_pass, batch, hp.micro_batch_tokens, no_grad=idle).unbind(-1)
-        if not self.needs_old_logp:
-            batch = replace(batch, old_logp=logp)
-        update = Update(batch, logp, entropy, float(loss.sum()), self.policy.step(loss.sum()), idle=idle)
-        if not (critic := self.critic):
-            return update
+    def _check_parts(self, batch: Rollouts) -> None:
+        """Without these, training would go on with zeros in their place."""
+        if self.reference is None and (self.hp.kl_coef or self.algorithm.reference):
+            raise UserError("this algorithm or its KL term needs a reference model. Give Trainer a `reference`.")
+        if self.critic is None and self.algorithm.critic:
+            raise UserError("this algorithm needs a critic. Give Trainer a `critic`.")
+        if self.algorithm.scalar_head != self.policy.model.arch.scalar_head:
+            raise UserError("the algorithm and the model differ in `scalar_head`: only one is for a reward model.")
+        if self.algorithm.compares_in_group and batch.groups == len(batch):
+            raise UserError("this algorithm compares the answers to one prompt, but each prompt has only one.")
 
-        def critic_pass(micro: Rollouts) -> Tensor:
-            loss = micro.weight * ppo.value_loss(token_values(critic.model, micro), micro, hp)
-            (hp.value_coef * loss.sum()).backward()
-            return loss
 
-        value_loss = map_rows(critic_pass, batch, hp.micro_batch_tokens).sum()
-        return update._replace(value_loss=float(value_loss), value_grad_norm=critic.step(value_loss))
+def forward(model: Transformer, hp: Hyperparameters, batch: Rollouts) -> Tensor:  # [rows, time, 2]
+    """Each token's log-prob and entropy. A reward model gives its score instead, on the row's last token."""
+    if model.arch.scalar_head:
+        scores = reinforce.on_last_action(sequence_scores(model, batch), batch.acted)
+        return torch.stack([scores, torch.zeros_like(scores)], dim=-1)
+    logp, entropy = token_logprobs(model, batch, hp.temperature)
+    if not hp.entropy_coef:  # then it is only a metric, and needs no backward pass
+        entropy = entropy.detach()
+    return torch.stack([logp, entropy], dim=-1)
 
 
 def with_advantages(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Rollouts:
+    """From one score for each row, to a reward and an advantage for each token."""
     reward = reinforce.on_last_action(batch.score.nan_to_num(0.0), batch.acted)
     if hp.kl_coef and hp.kl_in == "reward":
         reward = reward - ppo.kl_penalty(batch, hp)
@@ -144,23 +184,15 @@ def weighted_loss(
     loss = algorithm.token_loss(logp, batch, hp) * ppo.sampler_correction(batch, hp)
     if hp.kl_coef and hp.kl_in == "loss":
         loss = loss + grpo.kl_loss(logp, batch, hp)
-    return batch.weight * (loss - hp.entropy_coef * entropy)
+    if hp.entropy_coef:
+        loss = loss - hp.entropy_coef * entropy
+    return batch.weight * loss
 
 
-def idle_rows(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Tensor:  # [rows]
-    """Rows that need no backward pass, as in a tied group: no advantage, and no other term to pay for a change."""
-    elsewhere = weighted_loss(algorithm, batch.sampler_logp - 1, torch.ones_like(batch.weight), batch, hp)
-    return ((batch.advantage == 0) & (elsewhere == 0)).all(-1)
-
-
-def fit_pairs(reward_model: Learner, batch: Rollouts, micro_batch_tokens: int) -> tuple[Tensor, float]:
-    """One optimizer step of a reward model. Returns the scores [rows] before it, and the gradient's norm."""
-    batch = replace(batch, weight=torch.full_like(batch.weight, 2 / len(batch)))  # the mean over pairs
-
-    def reward_pass(micro: Rollouts) -> Tensor:
-        scores = sequence_scores(reward_model.model, micro)
-        (micro.weight[::2, 0] * bradley_terry.pair_loss(scores)).sum().backward()
-        return scores
-
-    scores = map_rows(reward_pass, batch, micro_batch_tokens, together=2)
-    return scores, reward_model.step(scores.sum())
+def idle_rows(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Tensor | None:  # [rows]
+    """The rows that have no gradient, such as those of a tied group. They can skip the backward pass."""
+    if not algorithm.may_skip_rows:
+        return None
+    if hp.entropy_coef or (hp.kl_coef and hp.kl_in == "loss"):  # these terms have a gradient at any advantage
+        return ((batch.advantage == 0) & (batch.weight == 0)).all(-1)
+    return (batch.advantage == 0).all(-1)

@@ -143,7 +143,11 @@ class Transformer(nn.Module):
         attend: Attend,
         read: Callable[[Tensor, Tensor], Any] = F.linear,
     ) -> Any:
-        """Logits, [tokens, vocab]. They are huge, so a caller can `read(hidden, output matrix)` less."""
+        """The logits, [tokens, vocab].
+
+        The full logits are large, so a caller may pass its own `read(hidden, output_matrix)` function that
+        computes only what it needs.
+        """
         x = precise(self.embedding(tokens))  # [tokens, width]
         angles = rope_angles(positions, self.arch, x.dtype)
         cos, sin = angles.cos(), angles.sin()

@@ -24,10 +24,9 @@ class Packing:
     def __init__(self, batch: Rollouts, length: Tensor) -> None:
         """Pack the first `length` [rows] tokens of each row."""
         time = torch.arange(int(length.max()), device=length.device)
-        row = torch.arange(len(batch), device=length.device)
-        _, sizes = batch.group.unique_consecutive(return_counts=True)
-        leader = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)  # [rows]: the first row of the group
-        borrowed = (time < batch.prompt_length[:, None]) & (leader != row)[:, None]  # [rows, time]
+        is_leader = batch.starts_group  # [rows]
+        leader = is_leader.nonzero()[:, 0][is_leader.cumsum(0) - 1]  # [rows]: the first row of this row's group
+        borrowed = (time < batch.prompt_length[:, None]) & ~is_leader[:, None]  # [rows, time]
         own = (time < length[:, None]) & ~borrowed
         index = own.flatten().cumsum(0).view_as(own) - 1
         # Padding points at some real token. That is harmless: it comes last, and attention only looks back.

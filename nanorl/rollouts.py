@@ -1,15 +1,18 @@
 """The one batch type. A row is a prompt, then its completion, then padding.
 
 In every [rows, time] tensor, position t describes token t: its log-prob, its reward, its advantage.
+A group is a run of neighbouring rows that answer the same prompt.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from nanorl.support.console import UserError
 
 
 @dataclass(eq=False)
@@ -18,32 +21,46 @@ class Episode:
 
     prompt: list[int]
     group: int = 0
-    completion: list[int] = field(default_factory=list)
+    completion: list[int] = field(default_factory=list)  # actions and observations, in the order that they came
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
-    finished: bool = False
-    told: set[int] = field(default_factory=set)  # the places in the completion that a tool wrote
+    finished: bool = False  # it reached its own end, and was not cut off by a limit
+    told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
+    reward: float | None = None  # the sum of what the environment paid, if it paid anything
 
     @property
     def acted(self) -> list[bool]:
-        return [place not in self.told for place in range(len(self.completion))]
+        return [position not in self.told for position in range(len(self.completion))]
+
+    def append_action(self, token: int, logp: float) -> None:
+        self.completion.append(token)
+        self.logp.append(logp)
+
+    def append_observation(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self.told.add(len(self.completion))
+            self.completion.append(token)
+            self.logp.append(0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollouts:
     # Recorded by the sampler.
     tokens: Tensor  # [rows, time]
-    acted: Tensor  # [rows, time]: the policy chose this token. True for the stop token too.
+    acted: Tensor  # [rows, time]: the policy chose this token. True for the EOS (stop) token too.
     sampler_logp: Tensor  # [rows, time]
     prompt_length: Tensor  # [rows]
     length: Tensor  # [rows]: prompt and completion together
-    finished: Tensor  # [rows]: it ended with a stop token, and not at the length limit
-    group: Tensor  # [rows]: neighbours with the same number answer the same prompt
-    # Zeros until the loop fills them in.
-    score: Tensor  # [rows]: what the reward functions said; NaN where none applied
+    finished: Tensor  # [rows]: it reached its own end, and was not cut off by a limit
+    group: Tensor  # [rows]: a number that the rows of a group share
+    # Filled in by collect.py.
+    score: Tensor  # [rows]: the episode's total reward; NaN where no reward applied
     greedy_score: Tensor  # [rows]: the score of the greedy answer to this row's prompt (ReMax)
+    step: int = 0  # the training step that this batch is for, counted from 1
+    # Filled in by loop.py. The old policy is the policy as it was before this batch's updates.
     ignored: Tensor  # [rows]: this row stays out of the loss
     reward: Tensor  # [rows, time]: the score on the last action, less any penalties
-    old_logp: Tensor  # [rows, time]: under the policy as it was before this batch's updates
+    old_logp: Tensor  # [rows, time]: under the old policy
+    recorded_entropy: Tensor | None = None  # read it as `old_entropy`
     ref_logp: Tensor  # [rows, time]: under the reference model
     old_value: Tensor  # [rows, time]: what the critic expected just before this token was chosen
     value_target: Tensor  # [rows, time]: what it should have expected
@@ -52,52 +69,76 @@ class Rollouts:
 
     @staticmethod
     def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
-        time = max(len(e.prompt) + len(e.completion) for e in episodes)
-
-        def padded(rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
-            return torch.tensor([row + [0] * (time - len(row)) for row in rows], device=device, dtype=dtype)
-
-        logp = padded([[0.0] * len(e.prompt) + e.logp for e in episodes], dtype)
+        """Pad the episodes into one batch. What is not known yet is zero."""
+        lengths = [len(e.prompt) + len(e.completion) for e in episodes]
+        time = max(lengths)
+        logp = _padded([[0.0] * len(e.prompt) + e.logp for e in episodes], time, dtype, device)
         per_token = ("reward", "old_logp", "ref_logp", "old_value", "value_target", "advantage", "weight")
+        zeros: dict[str, Any] = {name: torch.zeros_like(logp) for name in per_token}
         return Rollouts(
-            tokens=padded([e.prompt + e.completion for e in episodes], torch.long),
-            acted=padded([[False] * len(e.prompt) + e.acted for e in episodes], torch.bool),
+            tokens=_padded([e.prompt + e.completion for e in episodes], time, torch.long, device),
+            acted=_padded([[False] * len(e.prompt) + e.acted for e in episodes], time, torch.bool, device),
             sampler_logp=logp,
             prompt_length=torch.tensor([len(e.prompt) for e in episodes], device=device),
-            length=torch.tensor([len(e.prompt) + len(e.completion) for e in episodes], device=device),
+            length=torch.tensor(lengths, device=device),
             finished=torch.tensor([e.finished for e in episodes], device=device),
             group=torch.tensor([e.group for e in episodes], device=device),
-            score=logp.new_zeros(len(episodes)),
+            score=logp.new_tensor([e.reward or 0.0 for e in episodes]),
             greedy_score=logp.new_zeros(len(episodes)),
             ignored=logp.new_zeros(len(episodes), dtype=torch.bool),
-            **{name: torch.zeros_like(logp) for name in per_token},
+            **zeros,
         )
 
     @staticmethod
     def join(batches: Sequence["Rollouts"]) -> "Rollouts":
+        """The rows of all the batches, in order."""
         time = max(batch.tokens.shape[1] for batch in batches)
-        padded = [batch._map(lambda x: F.pad(x, (0, time - x.shape[1])) if x.ndim == 2 else x) for batch in batches]
-        return Rollouts(**{f.name: torch.cat([getattr(b, f.name) for b in padded]) for f in fields(Rollouts)})
+        joined: dict[str, Any] = {}
+        for name in batches[0]._tensors():
+            parts = [getattr(batch, name) for batch in batches]
+            if parts[0].ndim == 2:
+                parts = [F.pad(part, (0, time - part.shape[1])) for part in parts]
+            joined[name] = torch.cat(parts)
+        return replace(batches[0], **joined)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice | Tensor) -> "Rollouts":
-        return self._map(lambda x: x[rows])
+        return replace(self, **{name: tensor[rows] for name, tensor in self._tensors().items()})
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Rollouts":
-        return Rollouts(**{f.name: change(getattr(self, f.name)) for f in fields(self)})
+    def _tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
     def mask(self) -> Tensor:  # [rows, time]: the tokens that we learn from
         return self.acted & ~self.ignored[:, None]
 
     @property
+    def old_entropy(self) -> Tensor:  # [rows, time]: how unsure the old policy was when it chose this token
+        if self.recorded_entropy is None:
+            raise UserError("to read batch.old_entropy before the loss, an Algorithm must set needs_entropy=True.")
+        return self.recorded_entropy
+
+    @property
+    def starts_group(self) -> Tensor:  # [rows]
+        """A new group starts where the group number changes, and also wherever the prompt does."""
+        time = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        prompts = self.tokens.where(time < self.prompt_length[:, None], -1)
+        starts = torch.ones_like(self.finished)
+        starts[1:] = (self.group[1:] != self.group[:-1]) | (prompts[1:] != prompts[:-1]).any(-1)
+        return starts
+
+    @property
     def groups(self) -> int:
-        return len(self.group.unique_consecutive())
+        return int(self.starts_group.sum())
 
     def by_group(self, per_row: Tensor) -> Tensor:  # [rows] -> [prompts, group]
-        return per_row.view(self.groups, -1)
+        starts = self.starts_group
+        size = len(self) // int(starts.sum())
+        if len(self) % size or not starts[::size].all():
+            raise UserError("the groups of this batch have different sizes. Give each prompt the same number of rows.")
+        return per_row.view(-1, size)
 
     def per_token(self, per_row: Tensor) -> Tensor:  # [rows] or [prompts, group] -> [rows, time]
         return torch.where(self.mask, per_row.reshape(-1, 1), 0.0)
@@ -107,5 +148,10 @@ class Rollouts:
 
     def split(self, parts: int) -> list["Rollouts"]:
         """Mini-batches: whole groups, shared out as evenly as they go."""
-        rows = self.by_group(torch.arange(len(self), device=self.tokens.device))
-        return [self[part.flatten()] for part in rows.tensor_split(min(parts, self.groups))]
+        group_of_row = self.starts_group.cumsum(0)
+        shares = group_of_row.unique().tensor_split(min(parts, self.groups))
+        return [self[torch.isin(group_of_row, share)] for share in shares]
+
+
+def _padded(rows: list[list[Any]], time: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor([row + [0] * (time - len(row)) for row in rows], dtype=dtype, device=device)

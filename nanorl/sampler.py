@@ -1,59 +1,65 @@
-"""Generation with a KV cache.
+"""Sampling: the policy writes, one token at a time.
 
-A token's keys and values never change once computed, so we keep them, and each new token costs one pass
-for itself alone. Every row in flight owns a slot of the cache. A finished row gives its slot up at once,
-and waiting rows move in when there is room for a group.
+`play` is the loop between agent and environment, and `sample_turn` is the loop over the tokens of one turn.
+A token's keys and values never change once they are computed. So we keep them in a KV cache: the prompt is run
+once (the prefill), and after that each new token costs one pass for itself alone (decoding).
 """
 
-import functools
-import itertools
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from random import Random
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanorl import fast_paths
+from nanorl.env import Env, OneTurn, Step
 from nanorl.model import Transformer, precise
 from nanorl.packing import Packing, unpack
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.support.respond import with_replies
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_new_tokens: int  # the limit on a whole completion, observations included
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    # These three are for engine/scheduler.py. They change no token.
+    max_rows: int = 256  # rows in the KV cache at once
+    workers: int = 8  # slow environments that step at once
+    on_token: Callable[[Episode], None] | None = None  # for streaming
 
 
 @dataclass
 class Row:
+    """An episode in progress."""
+
+    env: Env
     episode: Episode
-    random: Random
-    reply: Future[list[int]] | None = None  # from a tool, while some of it is still unread
-    over: bool = False
-    numbers: list[float] = field(default_factory=list)
+    random: Random  # each row has its own, so its text does not depend on its neighbours or on its rank
+    action: list[int] = field(default_factory=list)  # the tokens of the current turn
+    turn_ended: bool = False
+    done: bool = False
 
-    def uniform(self, count: int) -> list[float]:
-        """Random numbers in (0, 1] for its next choices. The n-th choice always gets the n-th number."""
-        made = len(self.episode.completion) - len(self.episode.told)
-        self.numbers += [1 - self.random.random() for _ in range(made + count - len(self.numbers))]
-        return self.numbers[made : made + count]
+    def act(self, token: int, logp: float) -> None:
+        self.episode.append_action(token, logp)
+        self.action.append(token)
+        self.turn_ended = self.env.ends_turn(self.action)
 
-    def listen(self) -> None:
-        """Take one token of the reply in place of a drawn one. So it reaches the cache as any other token does.
+    def end_turn(self, step: Step) -> None:
+        if step.reward is not None:
+            self.episode.reward = (self.episode.reward or 0.0) + step.reward
+        self.episode.finished = step.terminated
+        self.done = step.terminated or step.truncated
+        self.action, self.turn_ended = [], False
 
-        Until the reply is there, the row stands still, and the others go on. An empty reply ends the episode.
-        """
-        if not (self.reply and self.reply.done()):
-            return
-        unread, episode = self.reply.result(), self.episode
-        self.over = not unread
-        if unread:
-            episode.told.add(len(episode.completion))
-            episode.completion.append(unread.pop(0))
-            episode.logp.append(0.0)
-        self.reply = self.reply if unread else None
+    def tokens_left(self, sampling: Sampling) -> int:
+        return sampling.max_new_tokens - len(self.episode.completion)
 
 
-@torch.inference_mode()
 def generate(
     model: Transformer,
     prompts: Sequence[list[int]],
@@ -65,77 +71,63 @@ def generate(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    max_rows: int = 256,
-    on_token: Callable[[Episode], None] = lambda episode: None,
-    respond: Callable[[Episode], Future[list[int]] | None] = lambda episode: None,
+    respond: Any = None,  # the first release's form of an environment; `play` has taken its place
+    **scheduling: Any,
 ) -> list[Episode]:
-    """`samples` completions of each prompt, in order. Temperature 0 is greedy.
+    """`samples` completions of each prompt, in order. Each ends with one of the `stop_ids`, or at the limit."""
+    sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, **scheduling)
+    groups = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
+    if respond:
+        return play(model, with_replies(groups, respond, max_new_tokens), seeds, sampling)
+    return play(model, groups, seeds, sampling)
 
-    `respond` is the environment. If a token has completed a call to a tool, it promises the tokens of the reply.
-    """
-    episodes = [Episode(prompt, group) for group, prompt in enumerate(prompts) for _ in range(samples)]
-    # Each row has its own random numbers, so its text does not depend on its neighbours or on its rank.
-    randoms = [Random(f"{seed}/{sample}") for seed in seeds for sample in range(samples)]
-    waiting = deque(map(Row, episodes, randoms))
-    slots = min(max_rows, len(episodes))
-    cache = KVCache(model, slots, max(map(len, prompts), default=0) + max_new_tokens)
-    live: list[Row] = []  # live[i] owns slot i
-    pick = functools.partial(draw, temperature=temperature, top_k=top_k, top_p=top_p)
-    tensor = functools.partial(torch.tensor, device=cache.slots.device)
 
-    def step(tokens: Tensor, positions: Tensor, uniform: Tensor, time: int) -> tuple[Tensor, Tensor]:
-        return pick(cache.decode(tokens, positions, time), uniform)
+@torch.inference_mode()
+def play(
+    model: Transformer, groups: Sequence[Sequence[Env]], seeds: Sequence[int | str], sampling: Sampling
+) -> list[Episode]:
+    """One episode in each environment, in order. There is one seed for each group."""
+    from nanorl.engine import scheduler  # imported here, because it builds on this file
 
-    # Reading a token makes Python wait for a GPU. So there, several are drawn before any is read.
-    fast_step, run_ahead = fast_paths.replayed(step, slots, cache.time, cache.slots.device)
+    rows = []
+    for group, (envs, seed) in enumerate(zip(groups, seeds, strict=True)):
+        for sample, env in enumerate(envs):
+            rows.append(Row(env, Episode(env.reset(), group), Random(f"{seed}/{sample}")))
+    if scheduler.is_needed(model, rows, sampling):
+        return scheduler.play(model, rows, sampling)  # the same episodes, sooner
 
-    def next_tokens() -> Iterator[tuple[Tensor, Tensor]]:
-        replies = [row.reply for row in live if row.reply]
-        if len(replies) == len(live):  # nobody can go on until some tool has answered
-            wait(replies, return_when=FIRST_COMPLETED)
-        lengths = [len(row.episode.prompt) + len(row.episode.completion) for row in live]
-        tokens, positions = tensor([row.episode.completion[-1] for row in live]), tensor(lengths) - 1
-        count = 1 if replies else min(run_ahead, cache.time - max(lengths))
-        for ahead, uniform in enumerate(tensor([row.uniform(count) for row in live]).T):
-            tokens, logps = fast_step(tokens, positions + ahead, uniform, max(lengths) + ahead)
-            yield tokens, logps
+    live = rows
+    while live:
+        sample_turn(model, live, sampling)
+        for row in live:
+            if row.turn_ended:
+                step = row.env.step(row.action)
+                row.end_turn(step)
+                if not row.done:
+                    row.episode.append_observation(list(step.observation[: row.tokens_left(sampling)]))
+        live = [row for row in live if not row.done and row.tokens_left(sampling) > 0]
+    return [row.episode for row in rows]
 
-    def record(row: Row, tokens: list[int], logps: list[float]) -> None:
-        for token, logp in zip(tokens, logps, strict=True):
-            if row.reply:
-                row.listen()
-            else:
-                row.episode.completion.append(token)
-                row.episode.logp.append(logp)
-                row.reply = respond(row.episode)
-                row.over = row.episode.finished = token in stop_ids and not row.reply
-            row.over |= len(row.episode.completion) >= max_new_tokens
-            on_token(row.episode)
-            if row.over or row.reply:  # whatever was drawn beyond this point is void
-                return
 
-    while waiting or live:
-        room = slots - len(live)
-        room -= room % min(samples, slots)  # whole groups, so that they share their prefill
-        if rows := [waiting.popleft() for _ in range(min(room, len(waiting)))]:
-            logits = cache.prefill([row.episode for row in rows], first_slot=len(live))
-            drawn = [pick(logits, tensor([row.uniform(1)[0] for row in rows]))]
-            live += rows
-        else:
-            rows, drawn = live, list(next_tokens())
-        tokens, logps = (torch.stack(column, dim=1).tolist() for column in zip(*drawn, strict=True))  # [rows, count]
-        for each in zip(rows, tokens, logps, strict=True):
-            record(*each)
+def sample_turn(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
+    """Each row writes until its turn ends or its tokens run out: prefill, then draw and decode in turns."""
+    device = model.norm.weight.device
+    longest_prompt = max(len(row.episode.prompt) for row in rows)
+    cache = KVCache(model, len(rows), longest_prompt + sampling.max_new_tokens)
+    logits = cache.prefill([row.episode for row in rows])  # [rows, vocab]
+    while True:
+        uniform = torch.tensor([1 - row.random.random() for row in rows], device=device)
+        tokens, logps = draw(logits, uniform, sampling.temperature, sampling.top_k, sampling.top_p)
+        for row, token, logp in zip(rows, tokens.tolist(), logps.tolist(), strict=True):
+            row.act(token, logp)
 
-        # Rows from the end fill the holes, so that the live slots stay one solid block.
-        remaining = sum(not row.over for row in live)
-        holes = [slot for slot in range(remaining) if live[slot].over]
-        movers = [slot for slot in range(remaining, len(live)) if not live[slot].over]
-        for hole, mover in zip(holes, movers, strict=True):
-            live[hole] = live[mover]
-            cache.slots[:, :, hole] = cache.slots[:, :, mover]
-        del live[remaining:]
-    return episodes
+        goes_on = [not row.turn_ended and row.tokens_left(sampling) > 0 for row in rows]
+        if not any(goes_on):
+            return
+        kept = cache.keep(goes_on)
+        rows = [rows[slot] for slot in kept]
+        lengths = [len(row.episode.prompt) + len(row.episode.completion) for row in rows]
+        logits = cache.decode(tokens[kept], torch.tensor(lengths, device=device) - 1, max(lengths))
 
 
 def draw(
@@ -160,27 +152,32 @@ def draw(
 
 
 class KVCache:
+    """The keys and values of every layer. Each row owns one slot, and the slots in use come first."""
+
     def __init__(self, model: Transformer, rows: int, time: int) -> None:
-        self.model, self.time, arch = model, time, model.arch
-        self.quick_model = fast_paths.for_few_rows(model)
-        # Zeros, because attention multiplies the unused places by 0, and stray memory may hold NaN.
+        arch = model.arch
+        self.model: Callable[..., Tensor] = model
+        self.time = time
+        # Zeros, because attention multiplies the unused positions by 0, and stray memory may hold NaN.
         self.slots = model.norm.weight.new_zeros(arch.layers, 2, rows, arch.kv_heads, time, arch.head_dim)
 
-    def prefill(self, episodes: list[Episode], first_slot: int) -> Tensor:  # -> logits [rows, vocab]
-        """Run each group's prompt once, and copy its keys and values to the slot of every row."""
-        groups = [list(rows) for _, rows in itertools.groupby(episodes, key=lambda episode: episode.group)]
-        prompts = Rollouts.of([rows[0] for rows in groups], self.slots.device)
-        prompt_of_row = prompts.group.new_tensor([i for i, rows in enumerate(groups) for _ in rows])
-        packing = Packing(prompts, prompts.length)
+    def prefill(self, episodes: list[Episode], first_slot: int = 0) -> Tensor:  # -> logits [rows, vocab]
+        """Run the text that each episode has so far. Where a group's rows have the same text, it is run once."""
+        batch = Rollouts.of([Episode(e.prompt + e.completion, e.group) for e in episodes], self.slots.device)
+        is_new = batch.starts_group  # [rows]
+        texts, text_of_row = batch[is_new], is_new.cumsum(0) - 1
+        packing = Packing(texts, texts.length)
+        index = packing.index[text_of_row]  # [rows, time]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            for cached, new in zip(self.slots[layer], (k, v), strict=True):
-                rows = unpack(new, packing.index)[prompt_of_row]  # [rows, kv_heads, time, head_dim]
-                cached[first_slot : first_slot + len(rows), :, : rows.shape[2]] = rows
+            keys, values = self.slots[layer, :, first_slot : first_slot + len(index), :, : index.shape[1]]
+            keys[:], values[:] = unpack(k, index), unpack(v, index)
             return packing.attend(layer, q, k, v)
 
-        last = prompts.length.cumsum(0) - 1
-        return self.model(packing.tokens, packing.positions, attend, lambda h, w: h[last] @ w.T)[prompt_of_row]
+        def read_last_tokens(hidden: Tensor, weight: Tensor) -> Tensor:
+            return hidden[texts.length.cumsum(0) - 1] @ weight.T
+
+        return self.model(packing.tokens, packing.positions, attend, read_last_tokens)[text_of_row]
 
     def decode(self, tokens: Tensor, positions: Tensor, time: int) -> Tensor:  # [rows] each -> logits [rows, vocab]
         """Run the newest token of each row, against all that its slot holds. No row is longer than `time`."""
@@ -190,8 +187,18 @@ class KVCache:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.slots[layer, :, : len(row), :, :time]
             keys[row, :, positions], values[row, :, positions] = k, v
-            # The query heads that share a key head act as several queries to it: the cache is read once.
+            # The query heads that share a key head act as several queries to it, so the cache is read once.
             q = q.unflatten(1, (k.shape[1], -1))  # [rows, kv_heads, queries, head_dim]
             return F.scaled_dot_product_attention(q, keys, values, attn_mask=visible).flatten(1, 2)
 
-        return self.quick_model(tokens, positions, attend)
+        return self.model(tokens, positions, attend)
+
+    def keep(self, wanted: list[bool]) -> list[int]:
+        """Free the other slots, and move rows from the end into the holes. Returns each kept row's former slot."""
+        former = list(range(sum(wanted)))
+        holes = [slot for slot in former if not wanted[slot]]
+        movers = [slot for slot in range(len(former), len(wanted)) if wanted[slot]]
+        for hole, mover in zip(holes, movers, strict=True):
+            self.slots[:, :, hole] = self.slots[:, :, mover]
+            former[hole] = mover
+        return former

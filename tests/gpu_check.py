@@ -18,11 +18,11 @@ from unittest import mock
 
 import torch
 
-from nanorl import fast_paths, logprobs, run_folder
+from nanorl import fast_paths, logprobs
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
-from nanorl.run import hardware
+from nanorl.run import hardware, run_folder
 from nanorl.sampler import generate
 from tests.support import QUICK, RL_ALGORITHMS, flags, metrics, random_model, resume, run, torchrun, train, write_rows
 

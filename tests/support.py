@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import load_file
 
 import nanorl
-from nanorl import run_folder, tiny
-from nanorl.files import read_json, write_json
 from nanorl.packing import Packing
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.run import run_folder, tiny
+from nanorl.support.files import read_json, write_json
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

@@ -12,9 +12,9 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from nanorl import Config, learner
-from nanorl.cli import main
-from nanorl.console import flag, printable
 from nanorl.pretrained import Pretrained
+from nanorl.run.cli import main
+from nanorl.support.console import flag, printable
 from tests.support import QUICK, ROOT, assert_identical_runs, flags, logits, metrics, run, torchrun, train
 
 
@@ -36,8 +36,8 @@ def test_it_trains_without_triton_unix_modules_a_network_or_a_utf8_locale(tmp_pa
         "import socket, sys\n"
         "sys.modules.update(dict.fromkeys(['triton', 'fcntl', 'resource', 'nanorl.kernels', 'transformers']))\n"
         "socket.socket.connect = None\n"
-        "import nanorl.cli\n"
-        "sys.exit(nanorl.cli.main())"
+        "import nanorl.run.cli\n"
+        "sys.exit(nanorl.run.cli.main())"
     )
     settings = flags(data=ROOT / "data" / "questions.jsonl", steps=2, max_new_tokens=8, start_accuracy=0)
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(ROOT)}

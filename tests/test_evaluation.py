@@ -8,11 +8,11 @@ from statistics import fmean, stdev
 
 import pytest
 
-from nanorl.cli import main
-from nanorl.problems import Problem
 from nanorl.rollouts import Episode
+from nanorl.run.cli import main
 from nanorl.tasks.environment import Attempt, Question
 from nanorl.tasks.evaluation import majority_at_k, pass_at_k, summarise
+from nanorl.tasks.problems import Problem
 from tests.support import ROOT, flags
 
 

@@ -118,7 +118,7 @@ def test_the_kernels_compile_for_four_generations_of_gpu(tmp_path):
 @needs_triton
 def test_training_through_the_interpreted_kernels_is_the_same_run(model, tmp_path):
     settings = QUICK | {"model": model, "steps": 2, "prompts_per_step": 2, "max_new_tokens": 4, "entropy_coef": 0.1}
-    script = f"import sys, nanorl.cli; nanorl.cli.main(); assert '{MODULE}' in sys.modules"
+    script = f"import sys, nanorl.run.cli; nanorl.run.cli.main(); assert '{MODULE}' in sys.modules"
     command = [sys.executable, "-c", script, "train", *flags(**settings, out=tmp_path / "triton")]
     assert "not usable" not in run(*command, env={"TRITON_INTERPRET": "1"}).stderr
     assert_same_run_up_to_rounding(tmp_path / "triton", train(out=tmp_path / "plain", **settings))

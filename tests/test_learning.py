@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from nanorl import run_folder
 from nanorl.pretrained import Pretrained
+from nanorl.run import run_folder
 from tests.support import ROOT, SMOLLM, flags, logits, metrics, run, torchrun
 
 pytestmark = pytest.mark.slow

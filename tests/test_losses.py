@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from nanorl import Config, Hyperparameters, UserError
-from nanorl.algorithms import BUILT_IN
 from nanorl.loop import Trainer, Update, weighted_loss, with_advantages
 from nanorl.losses import dapo, grpo, kl, ppo, reinforce
 from nanorl.report import metrics
+from nanorl.run.algorithms import BUILT_IN
 from tests.support import RL_ALGORITHMS, batch_of
 
 HP = Hyperparameters()

@@ -9,9 +9,9 @@ import textwrap
 import pytest
 
 from nanorl import UserError
-from nanorl.cli import main
 from nanorl.report import glossary, logs
 from nanorl.report.findings import findings
+from nanorl.run.cli import main
 from tests.support import ROOT
 
 VERL = [

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from nanorl import run_folder, sampler
-from nanorl.cli import main
+from nanorl import sampler
 from nanorl.report import logs
 from nanorl.report.findings import findings
+from nanorl.run import run_folder
+from nanorl.run.cli import main
 from nanorl.tasks.generated import addition
 from tests.support import REWARDS, ROOT, samples, train, train_without_curves, write_rows
 

@@ -10,9 +10,10 @@ import sys
 import pytest
 import torch
 
-from nanorl import Config, TrainingStopped, UserError, run_folder
-from nanorl.files import read_json, write_json
+from nanorl import Config, TrainingStopped, UserError
 from nanorl.pretrained import Pretrained
+from nanorl.run import run_folder
+from nanorl.support.files import read_json, write_json
 from nanorl.tasks import environment
 from tests.support import (
     QUICK,

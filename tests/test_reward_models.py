@@ -12,16 +12,16 @@ from safetensors.torch import load_file
 
 import nanorl
 from nanorl import UserError
-from nanorl.cli import main
-from nanorl.console import printable
 from nanorl.logprobs import sequence_scores
 from nanorl.pretrained import Pretrained
-from nanorl.problems import Problem
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.cli import main
 from nanorl.run.reward_run import mean_and_error
+from nanorl.support.console import printable
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.environment import Question
 from nanorl.tasks.preferences import encode_pairs
+from nanorl.tasks.problems import Problem
 from nanorl.tasks.reader import read_problems
 from nanorl.tasks.reward_model import RewardModel
 from tests.support import (

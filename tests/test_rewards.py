@@ -9,8 +9,8 @@ import tokenizers
 
 from nanorl import UserError
 from nanorl.run import checkpoints
+from nanorl.support.user_code import import_function
 from nanorl.tasks.built_in_rewards import BUILT_IN
-from nanorl.user_code import import_function
 from tests.support import (
     QUICK,
     REWARDS,

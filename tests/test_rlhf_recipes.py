@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from nanorl import Config, UserError
-from nanorl.cli import main
+from nanorl.run.cli import main
 from nanorl.tasks import sentiment, tldr
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.reader import read_problems

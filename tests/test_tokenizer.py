@@ -5,10 +5,10 @@ import pytest
 import tokenizers
 import transformers
 
-from nanorl.console import UserError
 from nanorl.pretrained import Tokenizer
-from nanorl.problems import Problem
+from nanorl.support.console import UserError
 from nanorl.tasks.environment import encode
+from nanorl.tasks.problems import Problem
 from tests.support import random_model
 
 TEMPLATE = """{{- bos_token }}

@@ -18,16 +18,16 @@ import torch
 from nanorl import Config, UserError, sampler
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
-from nanorl.problems import Problem
 from nanorl.report import glossary
 from nanorl.rollouts import Rollouts
 from nanorl.run.setup import prepare
-from nanorl.task_settings import TaskSettings
+from nanorl.support.user_code import import_file
 from nanorl.tasks.environment import Environment, as_batch, demonstrations, encode
+from nanorl.tasks.problems import Problem
 from nanorl.tasks.reader import read_problems
+from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.calculator import calculator
 from nanorl.tools.functions import load_tools, schema
-from nanorl.user_code import import_file
 from tests.support import (
     CPU,
     QUICK,

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import nanorl
-from nanorl import Config, TrainingStopped, loop, run_folder
-from nanorl.files import read_json, write_tensors
+from nanorl import Config, TrainingStopped, loop
 from nanorl.learner import Learner
 from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
-from nanorl.run import checkpoints, hardware, setup
+from nanorl.run import checkpoints, hardware, run_folder, setup
 from nanorl.run.steps import PATIENCE, lr_factor
+from nanorl.support.files import read_json, write_tensors
 from tests.support import (
     CPU,
     PYTHIA,

@@ -18,7 +18,7 @@ from nanorl import Rollouts
 from nanorl.losses.dapo import DAPO
 from nanorl.losses.grpo import sequence_mean
 from nanorl.losses.ppo import token_mean
-from nanorl.problems import Problem, Task
+from nanorl.tasks.problems import Problem, Task
 
 OFF: dict[str, Any] = {"clip_high": 0.2, "dynamic_sampling": False, "overlong_mask": False, "overlong_buffer": 0.0}
 PLAIN = replace(DAPO, weights=sequence_mean)  # with everything OFF, this is GRPO

@@ -22,7 +22,7 @@ import nanorl
 from lessons import grading
 from lessons.teaching import submissions
 from nanorl import UserError
-from nanorl.console import printable
+from nanorl.support.console import printable
 
 POINTS = 10  # for each exercise, shared equally between its checks
 _START_SECONDS = 300  # for importing torch on a busy machine

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from lessons import grading
 from nanorl import UserError
-from nanorl.console import printable, warn
+from nanorl.support.console import printable, warn
 
 Place = tuple[str, ...]  # a path, which may go through zips and notebooks. A folder's ends in "".
 Entries = dict[Place, bytes | str]  # -> its content, or why it could not be read

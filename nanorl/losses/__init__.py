@@ -1,16 +1,20 @@
 """The ladder: reinforce.py, ppo.py, grpo.py, dapo.py. Each holds what its paper changed in the one before.
 
-Every objective is sum(weight * token_loss), so an algorithm is three functions.
+Every objective is sum(weight * token_loss), so an algorithm is three functions, and a list of what it needs.
 """
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.rollouts import Rollouts
+from nanorl.support.settings import declared_settings, default_of
+
+_TokenLoss = TypeVar("_TokenLoss", bound=Callable[[Tensor, Rollouts, Hyperparameters], Tensor])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +28,57 @@ class Algorithm:
 
     # Optional parts.
     shape: Callable[[Rollouts, Hyperparameters], Rollouts] | None = None  # changes `reward` or `ignored`
-    keep: Callable[[Rollouts, Hyperparameters], Tensor] | None = None  # [prompts]: the others are replaced
-    critic: bool = False  # train a critic, and fill in `old_value`
-    greedy_baseline: bool = False  # fill in `greedy_score`
-    compares_in_group: bool = False  # needs a group size of at least 2
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # its own settings; flags override them
+    keep: Callable[[Rollouts, Hyperparameters], Tensor] | None = None  # [prompts]: the others are sampled again
+    metrics: Callable[[Tensor, Rollouts, Hyperparameters], Mapping[str, Any]] | None = None  # logged as algo/NAME
+
+    # What it needs.
+    source: Literal["samples", "demonstrations", "pairs"] = "samples"  # where its rows come from
+    compares_in_group: bool = False  # a group size of at least 2
+    whole_groups: bool = False  # `token_loss` must see all the rows of a group together
+    needs_entropy: bool = False  # `old_entropy` and the exact `old_logp`, before the advantages
+    reference: bool = False  # `ref_logp`, even without a KL term
+    critic: bool = False  # a critic, and its `old_value`
+    greedy_baseline: bool = False  # `greedy_score`
+    scalar_head: bool = False  # it trains a reward model: `token_loss` gets scores in place of log-probs
+
+    # Settings. Flags override both kinds.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # its defaults for nanorl's settings
+    settings: Mapping[str, Any] = field(default_factory=dict)  # its own, with their defaults. Read as hp.set[NAME].
+
+    def __post_init__(self) -> None:
+        # These parts choose among scored rows, and only samples have scores. So SFT with one of them is
+        # rejection sampling.
+        if self.source == "demonstrations" and (self.shape or self.keep or self.compares_in_group):
+            object.__setattr__(self, "source", "samples")
+
+    def with_defaults(self, hp: Hyperparameters) -> Hyperparameters:
+        """`hp`, with this algorithm's default for each setting that the user did not give."""
+        chosen = hp._settled()
+        values = {}
+        for setting in fields(hp):
+            if setting.name not in chosen:
+                values[setting.name] = self.defaults.get(setting.name, default_of(setting))
+        values["set"] = declared_settings(self.settings, chosen.get("set", {}))
+        if self.source != "samples":  # there is no sampler, so nothing to match and nothing to correct for
+            values |= {"temperature": 1.0, "importance_cap": 0.0, "group_size": 2 if self.source == "pairs" else 1}
+        completed = copy.copy(hp)
+        vars(completed).update(values)
+        return completed
+
+    @property
+    def keeps_groups_whole(self) -> bool:
+        return self.whole_groups or self.source == "pairs"
+
+    @property
+    def may_skip_rows(self) -> bool:
+        marked = getattr(self.token_loss, "zero_without_advantage", None)
+        return marked is self.token_loss and not self.keeps_groups_whole
+
+
+def zero_without_advantage(token_loss: _TokenLoss) -> _TokenLoss:
+    """Promise that this loss has no gradient in a row whose advantages are all 0. Such rows then skip the backward.
+
+    The promise is about this one function. A loss that calls it, wraps it or replaces it does not inherit it.
+    """
+    vars(token_loss)["zero_without_advantage"] = token_loss
+    return token_loss

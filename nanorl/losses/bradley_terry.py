@@ -10,6 +10,12 @@ and fit r by maximum likelihood. Only differences are learned: the scores of one
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.losses import Algorithm
+from nanorl.losses.grpo import sequence_mean
+from nanorl.losses.sft import unit_advantages
+from nanorl.rollouts import Rollouts
+
 
 def margins(scores: Tensor) -> Tensor:  # [rows] -> [pairs]: a chosen row is followed by its rejected one
     return scores[0::2] - scores[1::2]
@@ -18,3 +24,19 @@ def margins(scores: Tensor) -> Tensor:  # [rows] -> [pairs]: a chosen row is fol
 def pair_loss(scores: Tensor) -> Tensor:  # [rows] -> [pairs]
     """-log sigmoid(r_chosen - r_rejected). A pair that is already ranked well pulls very little."""
     return -F.logsigmoid(margins(scores))
+
+
+def reward_model_loss(token_scores: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
+    """Every token of a pair carries the pair's loss. With `sequence_mean`, the objective is the mean over pairs."""
+    scores = token_scores.sum(-1)  # [rows]: a row's score sits on its last token
+    return batch.per_token(pair_loss(scores).repeat_interleave(2))
+
+
+REWARD_MODEL = Algorithm(
+    advantages=unit_advantages,  # the loss does not use them
+    weights=sequence_mean,
+    token_loss=reward_model_loss,
+    source="pairs",
+    scalar_head=True,
+    defaults={"lr": 5e-5, "prompts_per_step": 16, "lr_decay": "linear", "warmup_steps": 5},
+)

@@ -50,6 +50,7 @@ DAPO = replace(
         **GRPO.defaults,
         "clip_high": 0.28,
         "dynamic_sampling": True,
+        "max_refills": 9,
         "overlong_mask": True,
         "overlong_buffer": 0.2,  # the paper's 4,096 of 20,480 tokens
         "overlong_penalty": 1.0,

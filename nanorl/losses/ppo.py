@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nanorl.hyperparameters import Hyperparameters
-from nanorl.losses import Algorithm
+from nanorl.losses import Algorithm, zero_without_advantage
 from nanorl.losses.kl import ESTIMATORS, MAX_LOG_RATIO
 from nanorl.losses.reinforce import reward_to_go
 from nanorl.rollouts import Rollouts
@@ -27,6 +27,7 @@ def clip(rho: Tensor, advantage: Tensor, hp: Hyperparameters) -> Tensor:
     return loss
 
 
+@zero_without_advantage
 def clipped_loss(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
     return clip(ratio(logp, batch.old_logp), batch.advantage, hp)
 

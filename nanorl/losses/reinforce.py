@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from nanorl.hyperparameters import Hyperparameters
-from nanorl.losses import Algorithm
+from nanorl.losses import Algorithm, zero_without_advantage
 from nanorl.rollouts import Rollouts
 
 
+@zero_without_advantage
 def score_function_loss(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """Its value means nothing. Its gradient is minus the estimate above."""
     return -batch.advantage * logp

@@ -20,4 +20,4 @@ def keep_the_best(batch: Rollouts, hp: Hyperparameters) -> Rollouts:
     return replace(batch, ignored=~kept.flatten())
 
 
-REJECTION = replace(SFT, shape=keep_the_best, compares_in_group=True, defaults={"best_k": 1})
+REJECTION = replace(SFT, source="samples", shape=keep_the_best, compares_in_group=True, defaults={"best_k": 1})

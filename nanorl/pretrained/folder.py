@@ -11,12 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nanorl.console import UserError
-from nanorl.files import read_json, replacing, write_json, write_tensors
-from nanorl.learner import Weights, build
+from nanorl.engine.placement import Weights, build
 from nanorl.model import Transformer
 from nanorl.pretrained import hub, layout
 from nanorl.pretrained.tokenizer import Tokenizer
+from nanorl.support.console import UserError
+from nanorl.support.files import read_json, replacing, write_json, write_tensors
 
 _SHARD_BYTES = 2 * 10**9
 _COMPANIONS = (

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from nanorl.console import UserError
-from nanorl.files import read_json
 from nanorl.pretrained.layout import architecture
+from nanorl.support.console import UserError
+from nanorl.support.files import read_json
 
 
 def locate(name: str) -> Path:

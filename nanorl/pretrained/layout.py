@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl.console import UserError
 from nanorl.model import Architecture
+from nanorl.support.console import UserError
 
 # Our module -> theirs. Several of theirs are stacked into one of ours, for one larger matrix product.
 _LLAMA = {

@@ -12,8 +12,8 @@ import jinja2
 import jinja2.sandbox
 import tokenizers
 
-from nanorl.console import UserError
-from nanorl.files import read_json
+from nanorl.support.console import UserError
+from nanorl.support.files import read_json
 
 Prompt = str | list[dict[str, Any]]  # text, or chat messages
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nanorl import run_folder
-from nanorl.console import UserError, note, printable
-from nanorl.hyperparameters import setting
 from nanorl.report import curves, glossary, logs
 from nanorl.report.evidence import Finding, number
 from nanorl.report.findings import findings
 from nanorl.report.logs import Log
+from nanorl.report.metrics import are_tied
+from nanorl.run import run_folder
+from nanorl.support.console import UserError, note, printable
+from nanorl.support.settings import setting
 
 _SUMMARY = ("reward", "eval/reward", "eval/accuracy", "eval/loss", "entropy", "kl", "length", "grad_norm", "time/step")
 _HEADINGS = {"alarm": "Needs action", "note": "Worth knowing", "fine": "Fine, however it looks"}
@@ -68,7 +69,7 @@ def _group(log: Log, step: int | None) -> list[dict[str, Any]]:
         if row["split"] == "train" and step in (None, row["step"]):
             group = [*group, row] if group and group[0]["step"] == row["step"] else [row]
             if len(group) == log.settings["group_size"]:
-                chosen[len({answer["reward"] for answer in group}) == 1] = group
+                chosen[are_tied([[answer["reward"] for answer in group]])[0]] = group
     if not chosen:
         raise UserError(f"{log.name} has no sampled group{f' for step {step}' if step else ''}. Leave out the flag.")
     return chosen.get(False) or chosen[True]

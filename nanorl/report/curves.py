@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from nanorl.files import replacing
 from nanorl.report.logs import Log
 from nanorl.report.machinery_rules import PHASES, phase_seconds
+from nanorl.support.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,6 +1,7 @@
 """What a person sees while a run goes on: the bar, evaluations, a few answers, and warnings."""
 
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanorl.config import Config
-from nanorl.console import printable, say, speaks, warn
+from nanorl.collect import Attempt
 from nanorl.loop import Update
 from nanorl.report import logs
 from nanorl.report.findings import findings
 from nanorl.report.metrics import tied_groups
-from nanorl.tasks.environment import Attempt
+from nanorl.run.config import Config
+from nanorl.support.console import in_notebook, printable, say, speaks, warn
 from nanorl.tools.functions import Call
 
 
@@ -41,8 +42,9 @@ def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict
 def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) -> list[dict[str, Any]]:
     """Those for a training group, with each answer's mean advantage. A group that was dropped has none."""
     advantages: list[float | None] = [None] * len(group)
-    for batch in (update.batch for epoch in epochs[:1] for update in epoch):
-        if rows := batch[batch.group == group[0].episode.group]:
+    for update in epochs[0] if epochs else []:
+        rows = update.batch[update.batch.group == group[0].episode.group]
+        if rows:
             advantages = ((rows.advantage * rows.mask).sum(-1) / rows.mask.sum(-1).clamp(min=1)).tolist()
     return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
 
@@ -78,9 +80,10 @@ def describe(figures: dict[str, float], prefix: str = "") -> str:
 class Display:
     def __init__(self, config: Config, step: int, out: Path) -> None:
         self.config = config
-        self.bar = tqdm(
-            total=config.steps, initial=step, unit="step", leave=False, disable=config.quiet or not speaks()
-        )
+        # A notebook shows each stream in its own box. There the bar shares ours, or every message would freeze it.
+        stream = sys.stdout if in_notebook() else sys.stderr
+        hidden = config.quiet or not speaks()
+        self.bar = tqdm(total=config.steps, initial=step, unit="step", leave=False, file=stream, disable=hidden)
         self._log = logs.read(out) if speaks() else logs.Log("", [])
         self._attempts: Sequence[Attempt] = []  # of the last step
         self._warned = {"skipped_steps"}  # each of those is reported as it happens
@@ -127,7 +130,7 @@ class Display:
 
     def evaluation(self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool) -> None:
         say(f"step {step}, held out: {describe(figures, 'eval/')}")
-        if show_answers and not self.config.quiet and self.config.algo != "reward":
+        if show_answers and not self.config.quiet:
             for attempt in attempts[:: self.config.eval_samples][:6:2]:
                 prompt = attempt.question.problem.prompt
                 asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]

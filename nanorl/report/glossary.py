@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanorl.console import UserError
+from nanorl.support.console import UserError
 
 PEERS = ("verl", "TRL", "TL;DR PPO")
 _PLACEHOLDERS = {"NAME": "(?P<NAME>.+)", "SET": "(?P<SET>.+)", "@k": r"@(?P<k>\d+)", "_N/": r"_\d+/"}

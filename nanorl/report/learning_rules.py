@@ -4,7 +4,6 @@ import math
 import re
 from statistics import fmean, median
 
-from nanorl.algorithms import BUILT_IN
 from nanorl.report.evidence import (
     FEWEST_STEPS,
     Finding,
@@ -19,6 +18,7 @@ from nanorl.report.evidence import (
     trend,
 )
 from nanorl.report.logs import Log
+from nanorl.run.algorithms import BUILT_IN
 
 AGAINST_TIES = "Try a larger --group-size, a stronger model, easier problems, or a reward with partial credit."
 SOLVED = 0.8  # from this share of right answers on, ties and low entropy are what success looks like

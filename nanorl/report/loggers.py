@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanorl import run_folder
-from nanorl.console import UserError, warn
+from nanorl.run import run_folder
+from nanorl.support.console import UserError, brief, warn
 
 Write = Callable[[int, dict[str, float]], None]
 
@@ -46,7 +46,7 @@ _LOGGERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 def check(names: Sequence[str]) -> None:
     for name in names:
         if name not in _LOGGERS:
-            raise UserError(f"--logger must be {' or '.join(_LOGGERS)}, not {name!r}.")
+            raise UserError(f"--logger must be {' or '.join(_LOGGERS)}, not {brief(name)}.")
         spec = importlib.util.find_spec(name)
         if not spec or not spec.origin:  # without an origin, it is only a folder of logs with that name
             raise UserError(f"--logger {name} needs its package. Run: pip install {name}")

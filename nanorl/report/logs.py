@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nanorl import run_folder
-from nanorl.console import UserError
-from nanorl.files import read_json
 from nanorl.report import formats, glossary
+from nanorl.run import run_folder
+from nanorl.support.console import UserError
+from nanorl.support.files import read_json
 
 
 @dataclass

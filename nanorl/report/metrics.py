@@ -1,6 +1,7 @@
 """One step's line of metrics.jsonl. docs/metrics.md says what each figure means."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
@@ -8,15 +9,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl import parallel
-from nanorl.batching import balance
+from nanorl.collect import Attempt
+from nanorl.engine import parallel
+from nanorl.engine.batching import balance
 from nanorl.hyperparameters import Hyperparameters
-from nanorl.loop import Update
+from nanorl.loop import Trainer, Update
 from nanorl.losses import Algorithm, kl, ppo
+from nanorl.losses.bradley_terry import margins
+from nanorl.losses.reinforce import tied
 from nanorl.model import Architecture
 from nanorl.packing import Packing
 from nanorl.rollouts import Rollouts
-from nanorl.tasks.environment import Attempt
+from nanorl.support.console import UserError, brief
+
+
+def step_metrics(trainer: Trainer, epochs: list[list[Update]]) -> dict[str, Any]:
+    """The figures of what `trainer.step` returned, under their names in metrics.jsonl."""
+    algorithm, hp = trainer.algorithm, trainer.hp
+    row = of_updates(epochs, algorithm, hp)
+    if algorithm.source == "samples":
+        row |= of_policy(epochs, algorithm, hp)
+    if algorithm.source == "pairs" and epochs:
+        scores = torch.cat([pair_scores(update.logp, update.batch) for update in epochs[0]])
+        row["accuracy"] = float(pair_wins(scores).mean())
+    return row | _of_algorithm(epochs, algorithm, hp)
+
+
+def pair_scores(outputs: Tensor, batch: Rollouts) -> Tensor:  # [rows, time] -> [rows]
+    """How a model ranks the rows: by a reward model's score, or by a policy's log-prob over the reference's."""
+    return (outputs - batch.ref_logp).sum(-1)
+
+
+def pair_wins(scores: Tensor) -> Tensor:  # [rows] -> [pairs]
+    return (margins(scores).sign() + 1) / 2  # a draw is half a win
+
+
+def _of_algorithm(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
+    """What the algorithm logs itself, as the mean over the step's updates."""
+    if algorithm.metrics is None:
+        return {}
+    values = defaultdict(list)
+    for epoch in epochs:
+        for update in epoch:
+            logged = algorithm.metrics(update.logp, update.batch, hp)
+            try:
+                for name, value in logged.items():
+                    values[f"algo/{name}"].append(float(value))
+            except (AttributeError, TypeError, ValueError, RuntimeError):
+                raise UserError(
+                    f"the algorithm's metrics must be a dict with one number for each name, not {brief(logged)}."
+                ) from None
+    return {name: _mean(x for x in numbers if not math.isnan(x)) for name, numbers in values.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float:
@@ -34,7 +77,14 @@ def _batch(updates: list[Update]) -> Rollouts:
 
 def tied_groups(attempts: Sequence[Attempt], group_size: int) -> list[Sequence[Attempt]]:
     groups = [attempts[start : start + group_size] for start in range(0, len(attempts), group_size)]
-    return [group for group in groups if len({attempt.score for attempt in group} - {None}) < 2]
+    scores = [[attempt.score for attempt in group] for group in groups]
+    return [group for group, is_tied in zip(groups, are_tied(scores), strict=True) if is_tied]
+
+
+def are_tied(groups: list[list[float | None]]) -> list[bool]:
+    """By the losses' own test, and in their precision."""
+    scores = [[math.nan if score is None else score for score in group] for group in groups]
+    return tied(torch.tensor(scores, dtype=torch.float32, device="cpu")).tolist() if groups else []
 
 
 def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hyperparameters) -> dict[str, Any]:
@@ -121,12 +171,13 @@ def of_updates(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparame
         return row
     batch = _batch(epochs[0])
     row["loss"] = _mean(update.loss for update in taken)
-    row["entropy"] = _token_mean(torch.cat([update.entropy for update in epochs[0]]), batch.acted)
-    row["tokens/trained"] = int(batch.mask.sum())
+    if not algorithm.scalar_head:
+        row["entropy"] = _token_mean(torch.cat([update.entropy for update in epochs[0]]), batch.acted)
+        row["tokens/trained"] = int(batch.mask.sum())
     if hp.kl_coef:
         row["kl"] = _token_mean(kl.ESTIMATORS[hp.kl_estimator](batch.old_logp, batch.ref_logp), batch.acted)
         row["kl/sequence"] = float(kl.k1(batch.old_logp, batch.ref_logp).sum(-1).mean())
-        row["kl/coef"] = hp.kl_coef
+        row["kl/coef"] = updates[0].kl_coef  # the trainer may have adapted it since
     if algorithm.critic:
         row["value/loss"] = _mean(update.value_loss for update in updates)
         row["value/grad_norm"] = _mean(update.value_grad_norm for update in updates)
@@ -177,4 +228,5 @@ def _forward_flops(batch: Rollouts, arch: Architecture) -> tuple[int, int]:
     attention = arch.width * arch.head_dim * 2 * (arch.heads + arch.kv_heads)
     mlp = arch.width * arch.mlp_width * (2 if arch.neox else 3)
     block = 2 * (attention + mlp) * len(positions) + 4 * arch.heads * arch.head_dim * int(positions.sum())
-    return arch.layers * block, 2 * arch.width * arch.vocab * int(batch.acted.sum())
+    outputs = 1 if arch.scalar_head else arch.vocab
+    return arch.layers * block, 2 * arch.width * outputs * int(batch.acted.sum())

@@ -1,1 +1,1 @@
-"""All that surrounds the loop in a real run: devices, folders, checkpoints, signals and progress."""
+"""All that surrounds the loop in a real run: settings, commands, devices, the run folder and checkpoints."""

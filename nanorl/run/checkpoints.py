@@ -4,46 +4,47 @@ A piece is a run of rows of a tensor, so a tensor is its pieces in rank order. T
 and only then does the folder get its name: a folder called step-N was whole when it was made.
 """
 
+import functools
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
 
-from nanorl import parallel
-from nanorl.console import UserError, warn
-from nanorl.files import read_json, remove, write_json, write_tensors
+from nanorl.engine import parallel
+from nanorl.support.console import UserError, warn
+from nanorl.support.files import read_json, remove, replacing, write_json, write_tensors
 
 
 def save(checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], keep: int) -> None:
-    folder, draft = checkpoints / f"step-{step}", checkpoints / f"step-{step}.partial"
+    with ExitStack() as writing:  # only the first rank's has anything in it
 
-    def prepare() -> None:
-        for leftover in (*checkpoints.glob("step-*.partial"), *checkpoints.glob("step-*.deleted")):
-            remove(leftover)
-        draft.mkdir(parents=True)
+        def begin() -> Path:
+            for leftover in (*checkpoints.glob("step-*.partial"), *checkpoints.glob("step-*.deleted")):
+                remove(leftover)
+            draft = writing.enter_context(replacing(checkpoints / f"step-{step}"))
+            draft.mkdir(parents=True)
+            return draft
 
-    def write_my_pieces() -> tuple[str, int]:
-        path = draft / f"rank-{parallel.rank()}.safetensors"
-        write_tensors(path, {name: parallel.piece(tensor) for name, tensor in tensors.items()})
-        return path.name, path.stat().st_size
+        def finish() -> None:
+            write_json(draft / "manifest.json", {"files": sizes, "state": state})
+            writing.close()  # the folder now gets its name
+            whole = [folder for number, folder in saved(checkpoints) if number <= step and not _damage(folder)]
+            for old in whole[keep:]:
+                remove(old)
 
-    def finish() -> None:
-        write_json(draft / "manifest.json", {"files": sizes, "state": state})
-        remove(folder)  # a damaged one, which --resume passed over
-        draft.replace(folder)
-        for old in [each for number, each in saved(checkpoints) if number <= step and not _damage(each)][keep:]:
-            remove(old)
-
-    parallel.on_first_rank(prepare)
-    try:
-        sizes = dict(parallel.gather(write_my_pieces))
+        draft = parallel.on_first_rank(begin)
+        sizes = dict(parallel.gather(functools.partial(_write_my_pieces, draft, tensors)))
         parallel.on_first_rank(finish)
-    except OSError:
-        parallel.on_first_rank(lambda: remove(draft))  # on a full disk, give the space back
-        raise
+
+
+def _write_my_pieces(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[str, int]:
+    path = folder / f"rank-{parallel.rank()}.safetensors"
+    write_tensors(path, {name: parallel.piece(tensor) for name, tensor in tensors.items()})
+    return path.name, path.stat().st_size
 
 
 def saved(checkpoints: Path) -> list[tuple[int, Path]]:

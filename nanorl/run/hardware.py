@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from nanorl import parallel
-from nanorl.console import TrainingStopped, UserError, note
-from nanorl.fast_paths import SMALL_WIDTH
-from nanorl.learner import build
+from nanorl.engine import parallel
+from nanorl.engine.placement import build
+from nanorl.engine.self_check import SMALL_WIDTH
 from nanorl.logprobs import token_logprobs, token_values
 from nanorl.model import Architecture
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.support.console import TrainingStopped, UserError, brief, note
 
 _BF16_TOLERANCE = 0.15  # nats a token: SmolLM2-135M moves by about 0.03, pythia-160m by about 1
 _PROBE = (
@@ -45,7 +45,7 @@ def choose_device(name: str, arch: Architecture) -> torch.device:
         apple = torch.backends.mps.is_available() and arch.width >= SMALL_WIDTH and local_ranks == 1
         name = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:\d{1,2})?", name):
-        raise UserError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+        raise UserError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {brief(name)}.")
     if name == "mps" and not torch.backends.mps.is_available():
         raise UserError("--device mps: torch finds no Apple GPU here. Use --device cpu.")
     if name == "cpu" and arch.width >= SMALL_WIDTH:

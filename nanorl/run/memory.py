@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from nanorl.algorithms import load_algorithm
-from nanorl.config import Config
-from nanorl.fast_paths import packs
-from nanorl.logprobs import CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from nanorl.engine.packed_weights import packs
 from nanorl.model import Architecture, Transformer
 from nanorl.run import hardware
+from nanorl.run.algorithms import load_algorithm
+from nanorl.run.config import Config
 
 GB = 10**9
 _RUNTIME = {"cpu": 0.45 * GB, "mps": 0.45 * GB, "cuda": 1.0 * GB}  # Python and torch, or the CUDA context
@@ -72,13 +72,15 @@ def estimate(
     prompt: int,
     sampler_rows: int,
     reward_models: int = 0,
+    eval_problems: int | None = None,
 ) -> Estimate:
     """For the worst case: every prompt as long as `prompt`, and every completion at the length limit."""
     count, gpu = parameter_count(arch), device == "cuda"
-    learners = 2 if load_algorithm(config.algo).critic else 1
+    algorithm = load_algorithm(config.algo)
+    learners = 2 if algorithm.critic else 1
     sharded = ranks > 1 or config.offload_optimizer
     optimizer_here = not (gpu and config.offload_optimizer)
-    reference_here = bool(config.kl_coef) and not (gpu and config.offload_reference)
+    reference_here = bool(config.kl_coef or algorithm.reference) and not (gpu and config.offload_reference)
     copies = 1 if sharded else learners * (itemsize < 4)
     held = {
         "Python and torch": _RUNTIME[device],
@@ -89,7 +91,7 @@ def estimate(
     }
 
     length = prompt + config.max_new_tokens
-    group = {"sft": 1, "reward": 2}.get(config.algo, config.group_size)
+    group = algorithm.with_defaults(config).group_size
     prompts = -(-config.prompts_per_step // ranks)
     rows = -(-config.prompts_per_step * group // (ranks * config.mini_batches))
     rows = max(1, min(rows, config.micro_batch_tokens // length))
@@ -102,12 +104,13 @@ def estimate(
     logits = per_logit * min(chunk, tokens * arch.vocab) + (4 + itemsize) * output
     gathered = sharded * (itemsize + 4) * (output * (1 if arch.tied else 2) + 2 * count / arch.layers)
 
-    flying = min(sampler_rows, max(prompts * group, -(-config.eval_problems // ranks) * config.eval_samples))
-    prefill = min(flying, max(prompts, -(-config.eval_problems // ranks))) * prompt * _layer_activations(arch, itemsize)
+    held_out = -(-(eval_problems or config.eval_problems) // ranks)
+    flying = min(sampler_rows, max(prompts * group, held_out * config.eval_samples))
+    prefill = min(flying, max(prompts, held_out)) * prompt * _layer_activations(arch, itemsize)
     sampling = flying * _sampler_row(arch, prompt, config.max_new_tokens, itemsize) + prefill
     packed = (device == "cpu" and packs(arch.width, itemsize * count)) * itemsize * count
     phases = {
-        "while sampling: KV cache and logits": (sampling + packed) * (config.algo != "reward"),
+        "while sampling: KV cache and logits": (sampling + packed) * (algorithm.source != "pairs"),
         "while updating: gradients and activations": optimizer_here * 4 * count / ranks
         + activations
         + logits

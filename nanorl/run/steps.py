@@ -1,31 +1,30 @@
-"""The steps of a run: train, evaluate, log and save, until the end or until something stops it."""
+"""The steps of a run: collect, learn, evaluate, log and save, until the end or until something stops it."""
 
 import math
-import os
-import shlex
-import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanorl import parallel, run_folder
-from nanorl.batching import map_rows
-from nanorl.console import TrainingStopped, UserError, say
-from nanorl.logprobs import token_logprobs
+from nanorl.collect import SOURCES
+from nanorl.engine import parallel
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
 from nanorl.report import curves, loggers, logs, metrics
 from nanorl.report.display import Display, group_rows, sample_rows
 from nanorl.report.learning_rules import AGAINST_TIES
-from nanorl.rollouts import Rollouts
-from nanorl.run import checkpoints, hardware, signals
-from nanorl.run.setup import Inputs
-from nanorl.tasks.environment import Attempt, as_batch, demonstrations, stream
-from nanorl.tasks.evaluation import summarise
+from nanorl.run import checkpoints, hardware, held_out, models, run_folder
+from nanorl.run.config import values_of
+from nanorl.run.inputs import Inputs
+from nanorl.run.saved_settings import python_objects
+from nanorl.support import signals
+from nanorl.support.console import TrainingStopped, UserError, in_notebook, say
+from nanorl.support.flags import as_flags
 
 PATIENCE = 5  # steps in a row without an update, after which the run stops
 
@@ -43,231 +42,222 @@ def lr_factor(step: int, steps: int, warmup: int, decay: str, spent: float = 0.0
 
 @dataclass(frozen=True)
 class State:
-    """With the weights and the optimizer, this is all that a run remembers. No generator has a state."""
+    """With the weights and the optimizer, this is all that a run remembers. No random generator has a state."""
 
     step: int = 0
-    cursor: int = 0  # the next place in the prompt stream
+    cursor: int = 0  # the next place in the stream of questions
     sampled_tokens: int = 0
-    idle_steps: int = 0
+    idle_steps: int = 0  # steps in a row without an update
     # The last step's lines of metrics.jsonl and samples.jsonl, while they wait for its evaluation.
     unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(default_factory=lambda: ({"step": 0}, []))
 
 
-class Learned(NamedTuple):
-    row: dict[str, Any]  # metrics
-    attempts: list[Attempt]
-    epochs: list[list[Update]]
-    cursor: int
-
-
 class Run:
     def __init__(self, inputs: Inputs, start: Pretrained, out: Path) -> None:
-        self.inputs, self.config, self.start, self.out = inputs, inputs.config, start, out
-        self.environment = inputs.environment
-        self.trainer = inputs.trainer(start)
-        both = {"policy": self.trainer.policy, "critic": self.trainer.critic}
-        self.learners = {name: learner for name, learner in both.items() if learner}
-        self.state, self.saved_step = State(), 0
+        self.inputs = inputs
+        self.config = inputs.config
+        self.start = start
+        self.out = out
+        self.trainer = models.make_trainer(inputs, start)
+        self.source = SOURCES[inputs.algorithm.source](
+            inputs.train, inputs.algorithm, self.trainer.hp, inputs.collector, inputs.device, self.config.seed
+        )
+        inputs.collector.scorer.progress.max_steps = self.config.steps
+        self.learners = {"policy": self.trainer.policy}
+        if self.trainer.critic:
+            self.learners["critic"] = self.trainer.critic
+        self.state = State()
+        self.saved_step = 0
         if self.config.resume:
             self._restore()
-        parallel.on_first_rank(lambda: run_folder.rewind_logs(out, self.state.step - bool(self.state.unlogged)))
+        last_logged = self.state.step - 1 if self.state.unlogged else self.state.step
+        parallel.on_first_rank(lambda: run_folder.rewind_logs(out, last_logged))
         self.display = Display(self.config, self.state.step, out)
 
     def to_the_end(self) -> None:
-        wanted = self.config.logger if parallel.rank() == 0 else ()
-        copies = loggers.opened(wanted, self.out, self.state.step + (not self.state.unlogged))
-        with copies as self._copy_to_loggers, signals.deferred() as check, self.display.bar:
-            self.environment.sampling["on_token"] = check  # sampling changes nothing, so it can stop anywhere
-            try:
-                self._finish_step(last := self._at_the_end())
-                while not last:
-                    parallel.gather(check)
-                    solved = self._take_step()
-                    self._finish_step(last := solved or self._at_the_end())
-            except (UserError, TrainingStopped) as error:
-                advice = "Its checkpoints are kept, but resuming would repeat this."
-                if not isinstance(error, _Diverged):
-                    self._save()
-                    quote = shlex.join if os.name == "posix" else subprocess.list2cmdline
-                    advice = f"Go on with {quote(['--out', str(self.out), '--resume'])}"
-                parallel.on_first_rank(self._draw)
-                error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. {advice}",)
-                raise
+        wanted_loggers = self.config.logger if parallel.rank() == 0 else ()
+        next_to_log = self.state.step if self.state.unlogged else self.state.step + 1
+        copies = loggers.opened(wanted_loggers, self.out, next_to_log)
+        with self.display.bar, copies as self._copy_to_loggers, signals.deferred(), self._saving_on_a_stop():
+            is_last = self._at_the_end()
+            self._finish_step(is_last)
+            while not is_last:
+                parallel.gather(signals.stop_if_asked)
+                nothing_left_to_learn = self._take_step()
+                is_last = nothing_left_to_learn or self._at_the_end()
+                self._finish_step(is_last)
             self._save()
-        self._export()
+        models.export(self.inputs, self.trainer.policy, self.start, self.out / "model")
         parallel.on_first_rank(self._draw)
         self.display.finish(self.out)
 
-    def _spent(self) -> float:
+    def _take_step(self) -> bool:
+        """Returns whether there is nothing left to learn."""
+        config, state = self.config, self.state
+        began = time.perf_counter()
+        self.trainer.clock.seconds.clear()
+        factor = lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay, self._budget_spent())
+        for learner in self.learners.values():
+            learner.lr = learner.peak_lr * factor
+
+        policy = self.trainer.policy.model
+        if self._samples:
+            with self.trainer.clock("sample"):
+                policy = self.trainer.policy.unsharded()
+        with self._sampling():
+            batch = self.source.collect(policy)
+        epochs = self.trainer.step(batch)
+
+        row = self._metrics(epochs, began)
+        first_group = (
+            group_rows(self.source.attempts[: config.group_size], row["step"], epochs) if self._samples else []
+        )
+        idle_steps = 0 if row["updates"] else state.idle_steps + 1
+        sampled_tokens = row.get("tokens/sampled_total", 0)
+        self.state = State(row["step"], self.source.cursor, sampled_tokens, idle_steps % PATIENCE, (row, first_group))
+        self.display.step(row, self.source.attempts)
+        if idle_steps == PATIENCE:
+            self._stop_for_lack_of_updates(row)
+        return idle_steps == PATIENCE
+
+    @property
+    def _samples(self) -> bool:
+        return self.inputs.algorithm.source == "samples"
+
+    def _metrics(self, epochs: list[list[Update]], began: float) -> dict[str, Any]:
+        trainer, attempts = self.trainer, self.source.attempts
+        row = {"step": self.state.step + 1, "lr": trainer.policy.lr} | metrics.step_metrics(trainer, epochs)
+        if self._samples:
+            row |= metrics.of_samples(attempts, epochs, trainer.hp)
+        if not self.inputs.algorithm.scalar_head:
+            tokens = sum(sum(attempt.episode.acted) for attempt in attempts + self.source.greedy_attempts)
+            row |= {"tokens/sampled": tokens, "tokens/sampled_total": self.state.sampled_tokens + tokens}
+        row |= {f"time/{phase}": seconds for phase, seconds in trainer.clock.seconds.items()}
+        row["time/step"] = time.perf_counter() - began
+        peak_flops = hardware.peak_flops(self.inputs.device, self.inputs.dtype)
+        peak_memories = parallel.gather(lambda: hardware.peak_memory(self.inputs.device))
+        return row | metrics.of_speed(row, attempts, epochs, trainer.policy.model.arch, peak_flops, peak_memories)
+
+    def _stop_for_lack_of_updates(self, row: dict[str, Any]) -> None:
+        """That is an error, unless every answer is right."""
+        if row["updates_skipped"]:
+            self._log()
+            raise _Diverged(
+                f"the loss or its gradient was not finite for {PATIENCE} steps. Start again with a lower --lr."
+            )
+        if not all(attempt.correct for attempt in self.source.attempts):
+            self._finish_step(is_last=True)
+            raise TrainingStopped(
+                f"for {PATIENCE} steps, no group had different scores. {self.display.ties()} {AGAINST_TIES}"
+            )
+        say(f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach.")
+
+    def _budget_spent(self) -> float:
         return self.state.sampled_tokens / (self.config.token_budget or math.inf)
 
     def _at_the_end(self) -> bool:
-        return self.state.step >= self.config.steps or self._spent() >= 1
+        return self.state.step >= self.config.steps or self._budget_spent() >= 1
 
-    def _take_step(self) -> bool:
-        """Returns whether there is nothing left to learn."""
-        config, trainer, state, clock = self.config, self.trainer, self.state, self.trainer.clock
-        began = time.perf_counter()
-        clock.seconds.clear()
-        self.environment.progress.global_step, self.environment.progress.max_steps = state.step, config.steps
-        factor = lr_factor(state.step, config.steps, config.warmup_steps, config.lr_decay, self._spent())
-        for learner in self.learners.values():
-            learner.lr = learner.peak_lr * factor
-        learned, sampled, epochs, cursor = self._learn()
-        row = {"step": state.step + 1, "lr": trainer.policy.lr, **learned}
-        row |= {f"time/{phase}": seconds for phase, seconds in clock.seconds.items()}
-        row["time/step"] = time.perf_counter() - began
-        device, dtype = self.inputs.device, self.inputs.dtype
-        peaks = parallel.gather(lambda: hardware.peak_memory(device))
-        row |= metrics.of_speed(row, sampled, epochs, self.start.arch, hardware.peak_flops(device, dtype), peaks)
-
-        idle = 0 if row["updates"] else state.idle_steps + 1
-        unlogged = (row, group_rows(sampled[: config.group_size], row["step"], epochs) if "reward" in row else [])
-        self.state = State(state.step + 1, cursor, row.get("tokens/sampled_total", 0), idle % PATIENCE, unlogged)
-        self.display.step(row, sampled)
-        if idle == PATIENCE:
-            if row["updates_skipped"]:
-                self._log()
-                raise _Diverged(
-                    f"the loss or its gradient was not finite for {PATIENCE} steps. Start again with a lower --lr."
-                )
-            if not all(attempt.correct for attempt in sampled):
-                self._finish_step(last=True)
-                raise TrainingStopped(
-                    f"for {PATIENCE} steps, no group had different scores. {self.display.ties()} {AGAINST_TIES}"
-                )
-            say(f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach.")
-        return idle == PATIENCE
-
-    def _learn(self) -> Learned:
-        config, trainer, state = self.config, self.trainer, self.state
-        hp = trainer.hp  # as it is before the KL coefficient adapts
-        sampled: list[Attempt] = []
-        greedy: list[Attempt] = []
-        cursor = state.cursor
-
-        def sample() -> Rollouts:
-            nonlocal cursor
-            places = range(cursor, cursor := cursor + config.prompts_per_step)
-            return self._rollouts(places, sampled, greedy)
-
-        epochs = trainer.step(sample)
-        row = metrics.of_updates(epochs, trainer.algorithm, hp)
-        if config.algo != "sft":
-            row |= metrics.of_samples(sampled, epochs, hp) | metrics.of_policy(epochs, trainer.algorithm, hp)
-        tokens = sum(sum(attempt.episode.acted) for attempt in sampled + greedy)
-        row |= {"tokens/sampled": tokens, "tokens/sampled_total": state.sampled_tokens + tokens}
-        return Learned(row, sampled, epochs, cursor)
-
-    def _rollouts(self, places: range, sampled: list[Attempt], greedy: list[Attempt]) -> Rollouts:
-        """The scored batch for these places of the prompt stream. Its attempts are added to the two lists."""
-        config = self.config
-        questions = stream(self.inputs.train, config.seed, places)
-        if config.algo == "sft":
-            sampled += demonstrations(questions, places)
-            return as_batch(sampled[-len(places) :], self.inputs.device)
-        with self.trainer.clock("sample"):
-            model = self.trainer.policy.unsharded()
-        attempts = self._attempt(model, questions, places, f"{config.seed}/train", samples=config.group_size)
-        sampled += attempts
-        batch = as_batch(attempts, self.inputs.device)
-        if self.trainer.algorithm.greedy_baseline:
-            greedy += self._attempt(model, questions, places, "", temperature=0)
-            scores = as_batch(greedy[-len(places) :], self.inputs.device).score
-            batch = replace(batch, greedy_score=scores.repeat_interleave(config.group_size))
-        return batch
-
-    def _attempt(self, *arguments: Any, **sampling: Any) -> list[Attempt]:
-        try:
-            return self.environment.attempt(*arguments, **sampling)
-        except torch.OutOfMemoryError as error:  # every rank has it, and no update is half done, so we can save
-            raise TrainingStopped(f"out of memory while sampling. {self.inputs.estimate.advice}") from error
-
-    def _finish_step(self, last: bool) -> None:
+    def _finish_step(self, is_last: bool) -> None:
+        """Evaluate if that is due, log, and save if that is due."""
         config, step = self.config, self.state.step
-        if self.state.unlogged and (step == 0 or last or (config.eval_every and step % config.eval_every == 0)):
+        is_first_or_last = step == 0 or is_last
+        if self.state.unlogged and (is_first_or_last or _is_due(step, config.eval_every)):
             row, samples = self.state.unlogged
-            figures, attempts = self._evaluate()
-            self.display.evaluation(step, figures, attempts, show_answers=step == 0 or last)
+            began = time.perf_counter()
+            with self._sampling():
+                figures, attempts = held_out.evaluate(self.inputs, self.trainer, self.out)
+            figures["time/eval"] = time.perf_counter() - began
+            wrote_answers = self.inputs.algorithm.source != "pairs"
+            self.display.evaluation(step, figures, attempts, show_answers=is_first_or_last and wrote_answers)
             self.state = replace(self.state, unlogged=(row | figures, samples + sample_rows(attempts, step, "eval")))
         self._log()
-        if config.save_every and step % config.save_every == 0 and not self.state.idle_steps:
+        if _is_due(step, config.save_every) and not self.state.idle_steps:
             self._save()
 
-    def _evaluate(self) -> tuple[dict[str, float], list[Attempt]]:
-        config, questions, began = self.config, self.inputs.held_out, time.perf_counter()
-        model, places = self.trainer.policy.unsharded(), range(len(questions))
-        # The same random numbers at every step, so that a change in the figures is a change in the model.
-        attempts = self._attempt(model, questions, places, f"{config.seed}/eval", samples=config.eval_samples)
-        figures = summarise(attempts)
-        if config.eval_greedy and "accuracy" in figures:
-            greedy = self._attempt(model, questions, places, "", temperature=0)
-            figures["greedy_accuracy"] = summarise(greedy)["accuracy"]
-        if config.algo == "sft":
-            batch = as_batch(demonstrations(questions, places), self.inputs.device)
-            with torch.no_grad():
-                logp = map_rows(lambda rows: token_logprobs(model, rows)[0], batch, config.micro_batch_tokens)
-            figures["loss"] = -float(logp.sum() / batch.acted.sum())
-        figures = {
-            f"eval/{name}": value for name, value in figures.items() if config.eval_samples > 1 or "@" not in name
-        }
-        return figures | {"time/eval": time.perf_counter() - began}, attempts
-
     def _log(self) -> None:
-        def write(row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-            run_folder.append(self.out / "samples.jsonl", samples)
-            run_folder.append(self.out / "metrics.jsonl", [row])
-            self._copy_to_loggers(row)
-            self.display.raise_alarms(row)
-
-        if unlogged := self.state.unlogged:
-            parallel.on_first_rank(lambda: write(*unlogged))
+        if self.state.unlogged:
+            row, samples = self.state.unlogged
+            parallel.on_first_rank(lambda: self._write_logs(row, samples))
             self.state = replace(self.state, unlogged=None)
 
+    def _write_logs(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        run_folder.append(self.out / "samples.jsonl", samples)
+        run_folder.append(self.out / "metrics.jsonl", [row])
+        self._copy_to_loggers(row)
+        self.display.raise_alarms(row)
+
+    def _draw(self) -> None:
+        curves.draw([logs.read(self.out)], self.out / "curves.png")
+
+    @contextmanager
+    def _saving_on_a_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, TrainingStopped) as error:
+            # The weights must be those of the last whole step. An update that was cut short has changed them.
+            mid_step = self.trainer.steps > self.state.step
+            if not (mid_step or isinstance(error, _Diverged)):
+                self._save()
+            parallel.on_first_rank(self._draw)
+            error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. {self._how_to_go_on(error)}",)
+            raise
+
+    def _how_to_go_on(self, error: Exception) -> str:
+        if isinstance(error, _Diverged):
+            return "Its checkpoints are kept, but resuming would repeat this."
+        if in_notebook() or python_objects(values_of(self.config)):
+            return f"Go on with the same Config, and out={str(self.out)!r}, resume=True"
+        return f"Go on with {as_flags({'out': self.out, 'resume': True})}"
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if not parallel.is_shared(error):  # saving needs every rank, and the others are waiting elsewhere
+                raise
+            raise TrainingStopped(f"out of memory while sampling. {self.inputs.estimate.advice}") from error
+
     def _tensors(self) -> dict[str, Tensor]:
-        return {f"{role}/{name}": x for role, learner in self.learners.items() for name, x in learner.tensors().items()}
+        tensors: dict[str, Tensor] = {}
+        for role, learner in self.learners.items():
+            tensors |= {f"{role}/{name}": tensor for name, tensor in learner.tensors().items()}
+        return tensors
 
     def _save(self) -> None:
         if self.state.step == self.saved_step:
             return
         parallel.on_first_rank(lambda: run_folder.flush_logs(self.out))  # a checkpoint must not outlive its log lines
-        state = asdict(self.state) | {
-            "kl_coef": self.trainer.hp.kl_coef,
-            "optimizer_steps": {role: learner.steps for role, learner in self.learners.items()},
-        }
-        checkpoints.save(
-            self.out / "checkpoints", self.state.step, self._tensors(), state, self.config.keep_checkpoints
-        )
+        state = asdict(self.state)
+        state["kl_coef"] = self.trainer.hp.kl_coef
+        state["optimizer_steps"] = {role: learner.steps for role, learner in self.learners.items()}
+        folder = self.out / "checkpoints"
+        checkpoints.save(folder, self.state.step, self._tensors(), state, self.config.keep_checkpoints)
         self.saved_step = self.state.step
 
     def _restore(self) -> None:
         checkpoint = parallel.on_first_rank(lambda: checkpoints.newest_whole(self.out / "checkpoints"))
-        if checkpoint:
-            parallel.gather(lambda: checkpoints.load(checkpoint, self._tensors()))
-            state = checkpoints.read_state(checkpoint)
-            self.trainer.hp = replace(self.trainer.hp, kl_coef=state.pop("kl_coef"))
-            for role, steps in state.pop("optimizer_steps").items():
-                self.learners[role].changed(steps)
-            self.state, self.saved_step = State(**state), state["step"]
-            if self._at_the_end() and not self.state.unlogged:  # cut short by a new --steps, so evaluate it now
-                unlogged = parallel.on_first_rank(lambda: run_folder.unevaluated(self.out, self.state.step))
-                self.state = replace(self.state, unlogged=unlogged)
-        say(f"resuming from step {self.state.step}" + ("" if checkpoint else ": no checkpoint had been saved"))
+        if checkpoint is None:
+            say("resuming from step 0: no checkpoint had been saved")
+            return
+        parallel.gather(lambda: checkpoints.load(checkpoint, self._tensors()))
+        state = checkpoints.read_state(checkpoint)
+        self.trainer.hp = replace(self.trainer.hp, kl_coef=state.pop("kl_coef"))
+        for role, steps in state.pop("optimizer_steps").items():
+            self.learners[role].changed(steps)
+        self.state = State(**state)
+        self.saved_step = self.trainer.steps = self.source.steps = self.state.step
+        self.source.cursor = self.state.cursor
+        self.inputs.collector.scorer.progress.global_step = self.state.step - 1  # as its evaluation would have seen
+        if self._at_the_end() and not self.state.unlogged:  # cut short by a new --steps, so evaluate it now
+            unlogged = parallel.on_first_rank(lambda: run_folder.unevaluated(self.out, self.state.step))
+            self.state = replace(self.state, unlogged=unlogged)
+        say(f"resuming from step {self.state.step}")
 
-    def _export(self) -> None:
-        master, device, layout = self.trainer.policy.master, self.inputs.device, self._export_layout()
-        weights = {}
-        for name, parameter in master.named_parameters():  # every rank helps to gather, and the first keeps it
-            whole = parallel.whole(parameter, torch.float32, device)
-            if parallel.rank() == 0:
-                weights[name] = whole.cpu()
-        parallel.on_first_rank(lambda: layout.save(self.out / "model", weights.__getitem__))
 
-    def _export_layout(self) -> Pretrained:
-        return self.start
-
-    def _draw(self) -> None:
-        curves.draw([logs.read(self.out)], self.out / "curves.png")
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 class _Diverged(TrainingStopped):

@@ -4,15 +4,17 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
-from nanorl.console import UserError, note, warn
-from nanorl.problems import Problem, Task
-from nanorl.task_settings import TaskSettings
+from nanorl.support.console import UserError, note, warn
 from nanorl.tasks import generated, gsm8k, sentiment, tldr
-from nanorl.tasks.reader import read_problems, restyled
+from nanorl.tasks.problems import Problem, Task, hold_out
+from nanorl.tasks.python_rows import PythonRows
+from nanorl.tasks.reader import problems_of, read_problems, restyled
 from nanorl.tasks.rows import SUFFIXES
+from nanorl.tasks.settings import TaskSettings
 
+Data = str | PythonRows  # a path, or the rows themselves
 _GENERATED = {
     "addition": generated.addition,
     "sorting": generated.sorting,
@@ -55,56 +57,77 @@ def defaults(task: str | None) -> dict[str, Any]:
 
 def load_task(
     task: str | None,
-    data: str | None,
-    eval_data: str | None,
+    data: Data | None,
+    eval_data: Data | None,
     hold_out: bool = True,
     pairs: bool = False,
     settings: TaskSettings | None = None,
 ) -> Task:
-    """Without `hold_out`, a lone file is not split: it is all for evaluation. `pairs` are for a reward model."""
+    """Without `hold_out`, lone data is not split: it is all for evaluation. `pairs` are for preference learning."""
     settings = settings or TaskSettings()
-
-    def read(files: list[Path]) -> list[Problem]:
-        return [problem for file in files for problem in read_problems(file, settings)]
-
-    def evaluation(path: Path) -> list[Problem]:
-        return read(_files(path, _HELD_OUT, needed=True) if path.is_dir() else [path])
-
-    if task in _GENERATED and data:
-        raise UserError(f"--task {task} makes its own problems. Give either it or --data.")
     if task in _GENERATED or task in PREFERENCES:
-        made = _GENERATED[task]() if task in _GENERATED else PREFERENCES[task](Path(data) if data else None, pairs)
+        made = _built_in(str(task), data, pairs, settings)
         if not made.train or not (made.held_out or eval_data):
             raise UserError(f"{data} has too few rows to hold a tenth of them out. Give --task {task} the whole set.")
-        made = Task(*([restyled(problem, settings) for problem in side] for side in (made.train, made.held_out)))
         if not eval_data:
             return made
-        given = evaluation(Path(eval_data))
-        return _with_held_out(made.train, [replace(p, raw=True) for p in given] if task in PREFERENCES else given)
-    path = Path(data) if data else gsm8k.download()
-    eval_path = Path(eval_data) if eval_data else path if path.is_dir() and _files(path, _HELD_OUT) else None
-    if eval_path and not hold_out:
-        return Task([], evaluation(eval_path))
-    train = read(_files(path, ["train"], needed=True) if path.is_dir() else [path])
+        given = read(eval_data, "eval_data", settings)
+        if task in PREFERENCES:
+            given = [replace(problem, raw=True) for problem in given]
+        return _with_held_out(made.train, given)
+
+    data = data or str(gsm8k.download())
+    if not eval_data and isinstance(data, str) and Path(data).is_dir() and _files(Path(data), _HELD_OUT):
+        eval_data = data
     if not hold_out:
-        return Task([], train)
+        return Task([], read(eval_data, "eval_data", settings) if eval_data else read(data, "data", settings))
+    train = read(data, "data", settings)
+    name = Path(data).name if isinstance(data, str) else "data"
+    _warn_of_odd_prompts(train, name)
+    if eval_data:
+        return _with_held_out(train, read(eval_data, "eval_data", settings))
+    return _hold_out_a_tenth(train, name)
+
+
+def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings) -> list[Problem]:
+    """The problems of a file, of rows from Python, or of the files in a folder that fit the role."""
+    if not isinstance(data, str):
+        return problems_of(data, role, settings)
+    path = Path(data)
+    files = _files(path, ["train"] if role == "data" else _HELD_OUT, needed=True) if path.is_dir() else [path]
+    return [problem for file in files for problem in read_problems(file, settings)]
+
+
+def _built_in(task: str, data: Data | None, pairs: bool, settings: TaskSettings) -> Task:
+    if task in _GENERATED:
+        if data:
+            raise UserError(f"--task {task} makes its own problems. Give either it or --data.")
+        made = _GENERATED[task]()
+    elif isinstance(data, PythonRows):
+        raise UserError(f"the task {task} reads its publisher's files. For rows of your own, leave the task out.")
+    else:
+        made = PREFERENCES[task](Path(data) if data else None, pairs)
+    return Task([restyled(p, settings) for p in made.train], [restyled(p, settings) for p in made.held_out])
+
+
+def _warn_of_odd_prompts(train: list[Problem], name: str) -> None:
     different = len({problem.key for problem in train})
     if different < len(train) and train[0].rejected is None:  # a prompt often has several pairs
-        warn(f"{path.name} has {len(train):,} rows but only {different:,} different prompts.")
-    if (bare := [p for p in train if not p.prompt]) and (unused := bare[0].columns.keys() - {"chosen", "rejected"}):
-        warn(
-            f"{len(bare):,} pairs have no prompt, as in {bare[0].origin}. "
-            f"If it is in {sorted(unused)}, give --prompt-column."
-        )
-    if eval_path:
-        return _with_held_out(train, evaluation(eval_path))
-    stems = _stems(train)
+        warn(f"{name} has {len(train):,} rows but only {different:,} different prompts.")
+    bare = [problem for problem in train if not problem.prompt]
+    unused = sorted(bare[0].columns.keys() - {"chosen", "rejected"}) if bare else []
+    if unused:
+        warn(f"{len(bare):,} pairs have no prompt, as in {bare[0].origin}. If it is in {unused}, give --prompt-column.")
+
+
+def _hold_out_a_tenth(problems: list[Problem], name: str) -> Task:
+    stems = _stems(problems)
     prompts = list(dict.fromkeys(stems))
     if len(prompts) < 2:
-        raise UserError(f"{path.name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
-    held = set(Random("hold out").sample(prompts, min(max(1, len(prompts) // 10), 1000)))
-    note(f"no --eval-data, so {len(held):,} of the {len(prompts):,} prompts in {path.name} are held out.")
-    return Task(*([p for p, stem in zip(train, stems, strict=True) if (stem in held) == out] for out in (False, True)))
+        raise UserError(f"{name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
+    count = min(max(1, len(prompts) // 10), 1000)
+    note(f"no --eval-data, so {count:,} of the {len(prompts):,} prompts in {name} are held out.")
+    return hold_out(problems, stems, set(Random("hold out").sample(prompts, count)))
 
 
 def _files(folder: Path, splits: list[str], needed: bool = False) -> list[Path]:

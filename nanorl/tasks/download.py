@@ -6,7 +6,10 @@ import os
 import urllib.request
 from pathlib import Path
 
-from nanorl.console import UserError, note
+import filelock
+
+from nanorl.support.console import UserError, note
+from nanorl.support.files import replacing
 
 
 def fetch(url: str, folder: str, remedy: str, sha256: str | None = None) -> Path:
@@ -31,9 +34,8 @@ def fetch(url: str, folder: str, remedy: str, sha256: str | None = None) -> Path
         raise UserError(f"{url} arrived with the wrong checksum. {remedy}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # several ranks may be doing this at once
-        draft.write_bytes(content)
-        draft.replace(path)
+        with filelock.FileLock(path.parent.with_suffix(".lock")), replacing(path) as draft:  # ranks take turns
+            draft.write_bytes(content)
     except OSError as error:
         raise UserError(f"cannot write to {path.parent}: {error.strerror}. Set NANORL_CACHE elsewhere.") from None
     return path

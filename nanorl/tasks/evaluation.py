@@ -6,8 +6,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from nanorl.collect import Attempt
 from nanorl.tasks.answers import vote
-from nanorl.tasks.environment import Attempt
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

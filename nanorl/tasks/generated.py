@@ -3,12 +3,12 @@
 import itertools
 from random import Random
 
-from nanorl.problems import Problem, Task
+from nanorl.tasks.problems import Problem, Task, hold_out
 
 
-def _split(pairs: list[tuple[str, str]], held_out: int) -> Task:
-    problems = [Problem(prompt, answer, demonstration=answer) for prompt, answer in pairs]
-    return Task(problems[held_out:], problems[:held_out])
+def _hold_out_first(count: int, problems: list[Problem]) -> Task:
+    prompts = [str(problem.prompt) for problem in problems]
+    return hold_out(problems, prompts, set(prompts[:count]))
 
 
 def addition() -> Task:
@@ -16,7 +16,8 @@ def addition() -> Task:
     pairs = list(itertools.combinations_with_replacement(range(10, 100), 2))
     Random("addition").shuffle(pairs)
     sums = [(f"{x}+{y}=", str(a + b)) for a, b in pairs for x, y in sorted({(a, b), (b, a)})]
-    return _split(sums, held_out=sum(len({a, b}) for a, b in pairs[:500]))
+    problems = [Problem(prompt, answer, demonstration=answer) for prompt, answer in sums]
+    return _hold_out_first(sum(len({a, b}) for a, b in pairs[:500]), problems)
 
 
 def sorting() -> Task:
@@ -26,9 +27,9 @@ def sorting() -> Task:
     while len(words) < 8000:
         word = "".join(random.choices("abcdefgh", k=random.randint(3, 24)))
         words["".join(sorted(word))] = word
-    pairs = [(f"{word}=", answer) for answer, word in words.items()]
-    random.shuffle(pairs)
-    return _split(pairs, held_out=1000)
+    problems = [Problem(f"{word}=", answer, demonstration=answer) for answer, word in words.items()]
+    random.shuffle(problems)
+    return _hold_out_first(1000, problems)
 
 
 def long_sums() -> Task:
@@ -38,7 +39,7 @@ def long_sums() -> Task:
         question, answer = "+".join(map(str, random.sample(numbers, 4))), sum(numbers)
         call = f"<<{question}={answer}>>" if random.random() < 0.2 else ""
         problems.append(Problem(f"{question}=", str(answer), demonstration=f"{call}{answer}"))
-    return Task(problems[500:], problems[:500])
+    return _hold_out_first(500, problems)
 
 
 # In each list, the last three wordings are held out.

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 
-from nanorl.console import UserError
+from nanorl.support.console import UserError
 
 _SECONDS, _LONGEST = 3, 300
 # Towers of powers, large exponents and large factorials would only run into the time limit.

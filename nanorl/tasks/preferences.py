@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from nanorl.console import UserError, warn
+from nanorl.collect import Question
 from nanorl.pretrained import Tokenizer
-from nanorl.problems import Problem
-from nanorl.tasks.environment import Question, report_skipped
+from nanorl.support.console import UserError, warn
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.questions import report_skipped
 from nanorl.tasks.reward_model import shared_length
 
 
@@ -39,9 +40,18 @@ def shared_text(chosen: str, rejected: str) -> str:
 
 
 def encode_pairs(
-    problems: Sequence[Problem], tokenizer: Tokenizer, *, raw: bool, limit: int, completion_limit: int
+    problems: Sequence[Problem],
+    tokenizer: Tokenizer,
+    *,
+    raw: bool,
+    limit: int,
+    completion_limit: int,
+    for_policy: bool = False,
 ) -> list[Question]:
-    """Each pair as the tokens that its texts share, and the rest of each. A long answer loses its end."""
+    """Each pair as the tokens that its texts share, and the rest of each. A long answer loses its end.
+
+    A policy gives no log-prob to a text's first token, so `for_policy` the two texts must share at least that one.
+    """
     questions, skipped, cut = [], defaultdict(list), 0
 
     def shortened(text: str) -> str:  # as text, so that the stop token or the template still ends it, as in RL
@@ -60,6 +70,7 @@ def encode_pairs(
             f"a prompt over {limit:,} tokens (--max-prompt-tokens)": prompt > limit,
             f"answers that are identical once cut to {completion_limit:,} tokens (--max-new-tokens)": chosen
             == rejected,
+            "no prompt for the answers to follow": for_policy and not shared_length([chosen, rejected]),
         }
         if fault := next((fault for fault, found in faults.items() if found), None):
             skipped[fault].append(problem.origin)

@@ -3,18 +3,19 @@
 import ast
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanorl.console import UserError, warn
 from nanorl.pretrained.tokenizer import as_messages
-from nanorl.problems import Problem
-from nanorl.task_settings import TaskSettings
+from nanorl.support.console import UserError, warn
 from nanorl.tasks.answers import gold_of
 from nanorl.tasks.preferences import from_openai, post_prompt, shared_text
+from nanorl.tasks.problems import Problem
 from nanorl.tasks.rows import read_rows
+from nanorl.tasks.settings import TaskSettings
 
 # In each list, the first column that a row has filled in counts.
 _PROMPT = ("prompt", "question", "problem", "query", "instruction", "messages", "conversations", "input", "text")
@@ -26,26 +27,34 @@ _FIELD = re.compile(r"\{\{|\}\}|\\[a-zA-Z]+\{(?!\{)[^{}]*\}|\{([^\W\d][\w. ]*)\}
 
 def read_problems(path: Path, settings: TaskSettings | None = None) -> list[Problem]:
     settings = settings or TaskSettings()
-    named = {name: getattr(settings, f"{name}_column") for name in ("prompt", "answer", "completion")}
-    known = {
-        *_PROMPT,
-        *_ANSWER,
-        *_DEMONSTRATION,
-        "chosen",
-        "summaries",
-        *(name.lower() for name in named.values() if name),
-    }
+    named = [name.lower() for name in _named_columns(settings).values()]
+    known = {*_PROMPT, *_ANSWER, *_DEMONSTRATION, "chosen", "summaries", *named}
     rows = list(read_rows(path, known))
     if not rows:
         raise UserError(f"{path} has no rows.")
-    for role, name in named.items():
-        if name and all(lookup(row, name) is None for _, row in rows):
-            raise UserError(
-                f"--{role}-column {name}: {path.name} has nothing there. Its columns are {list(rows[0][1])}."
-            )
-    unused = [name for name in ("context", "system") if lookup(rows[0][1], name) and name != named["prompt"]]
+    return _problems(rows, path.name, settings)
+
+
+def problems_of(rows: Iterable[dict[str, Any]], name: str, settings: TaskSettings) -> list[Problem]:
+    """Rows from Python are read exactly as a file's rows are. Messages call them `name`."""
+    return _problems([(f"{name} row {number}", row) for number, row in enumerate(rows, 1)], name, settings)
+
+
+def _named_columns(settings: TaskSettings) -> dict[str, str]:
+    roles = {"prompt": settings.prompt_column, "answer": settings.answer_column}
+    roles["completion"] = settings.completion_column
+    return {role: column for role, column in roles.items() if column}
+
+
+def _problems(rows: list[tuple[str, dict[str, Any]]], source: str, settings: TaskSettings) -> list[Problem]:
+    """`rows` holds each row's origin and its columns."""
+    first_row = rows[0][1]
+    for role, name in _named_columns(settings).items():
+        if all(lookup(row, name) is None for _, row in rows):
+            raise UserError(f"--{role}-column {name}: {source} has nothing there. Its columns are {list(first_row)}.")
+    unused = [name for name in ("context", "system") if lookup(first_row, name) and name != settings.prompt_column]
     if unused and not (settings.prompt_template or settings.system_prompt):
-        warn(f"the model will not see the column {unused[0]} of {path.name}. To show it, give --prompt-template.")
+        warn(f"the model will not see the column {unused[0]} of {source}. To show it, give --prompt-template.")
     return [_problem(row, origin, settings) for origin, row in rows]
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl.batching import micro_batches
-from nanorl.console import UserError
+from nanorl.engine.batching import micro_batches
 from nanorl.logprobs import sequence_scores
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained
 from nanorl.pretrained.tokenizer import Prompt
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.support.console import UserError
 
 
 def open_reward_model(name: str, flag: str) -> Pretrained:

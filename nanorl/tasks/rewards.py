@@ -2,16 +2,19 @@
 
 import inspect
 import math
+import numbers
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanorl.console import UserError
+from nanorl.support.console import UserError, brief
+from nanorl.support.settings import as_items, path_text
+from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tasks.built_in_rewards import BUILT_IN
 from nanorl.tasks.reward_model import RewardModel
-from nanorl.user_code import awaited, describe, import_function
 
 # What every reward function may ask for, besides the columns of the data.
 ARGUMENTS = (
@@ -19,6 +22,28 @@ ARGUMENTS = (
     *("finished", "gold", "transcript", "last_turn", "turns", "max_new_tokens"),
 )
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+RewardSpec = str | tuple[Callable[..., Any], float]  # as the flag has it, or a function with its weight
+
+
+def reward_specs(name: str, value: Any) -> tuple[RewardSpec, ...]:
+    """The check of the reward setting. Each item is a text or a function, alone or in a pair with its weight."""
+    specs: list[RewardSpec] = []
+    for item in [value] if _is_weighted(value) else as_items(value):
+        reward, weight = item if _is_weighted(item) else (item, None)
+        if weight is not None and not math.isfinite(weight):
+            raise UserError(f"the weight of a reward must be a finite number, not {weight}.")
+        if callable(reward):
+            specs.append((reward, 1.0 if weight is None else float(weight)))
+        elif isinstance(reward, str | os.PathLike):
+            text = path_text(name, reward)
+            specs.append(text if weight is None else f"{text}@{weight}")
+        else:
+            raise UserError(f"a reward must be a name, a function, or a pair (reward, weight), not {brief(item)}.")
+    return tuple(specs)
+
+
+def _is_weighted(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], numbers.Real)
 
 
 def parse(spec: str) -> tuple[str, str, float]:
@@ -71,7 +96,7 @@ class Reward:
         if not isinstance(result, list | tuple) or len(result) != len(origins):
             raise UserError(
                 f"the reward {self.name} must return a list of {len(origins)} values, one for each completion, "
-                f"but returned {result!r:.80}. The first completion is for {origins[0]}."
+                f"but returned {brief(result)}. The first completion is for {origins[0]}."
             )
         return [self._number(value, origin) for value, origin in zip(result, origins, strict=True)]
 
@@ -84,7 +109,7 @@ class Reward:
             number = math.nan
         if not abs(number) < 1e30:  # NaN, or too large for float32 to add up
             raise UserError(
-                f"the reward {self.name} returned {value!r:.80} for {origin}. "
+                f"the reward {self.name} returned {brief(value)} for {origin}. "
                 "Return a finite number, or None where the reward does not apply."
             )
         return number
@@ -127,21 +152,27 @@ def _from_verl(name: str, compute_score: Callable[..., Any]) -> Callable[..., An
     return reward
 
 
-def load_rewards(specs: Collection[str]) -> list[Reward]:
+def load_rewards(specs: Collection[RewardSpec]) -> list[Reward]:
     rewards: list[Reward] = []
     for spec in specs:
-        file, name, weight = parse(spec)
-        function: Any
-        if name:
-            function = import_function(file, name) if file else BUILT_IN[name]
-            function = (
-                _from_verl(name, function) if "solution_str" in inspect.signature(function).parameters else function
-            )
-        else:
-            name, function = "model", RewardModel(file)
-        taken = {reward.name for reward in rewards}
-        rewards.append(Reward(f"{name}_{len(rewards) + 1}" if name in taken else name, function, weight))
+        name, function, weight = _load(spec)
+        if "solution_str" in inspect.signature(function).parameters:
+            function = _from_verl(name, function)
+        if any(reward.name == name for reward in rewards):
+            name = f"{name}_{len(rewards) + 1}"
+        rewards.append(Reward(name, function, weight))
     return rewards
+
+
+def _load(spec: RewardSpec) -> tuple[str, Callable[..., Any], float]:
+    if not isinstance(spec, str):
+        function, weight = spec
+        return name_of(function), function, weight
+    file, name, weight = parse(spec)
+    if not name:
+        return "model", RewardModel(file), weight
+    found: Any = import_function(file, name) if file else BUILT_IN[name]
+    return name, found, weight
 
 
 def reward_models(rewards: Collection[Reward]) -> list[RewardModel]:

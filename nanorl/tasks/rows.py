@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from nanorl.console import UserError, warn
+from nanorl.support.console import UserError, warn
 
 LONGEST_ROW = 1_000_000  # characters
 LONGEST_JSON = 1_000_000_000  # a .json file may be a single line

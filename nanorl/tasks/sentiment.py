@@ -7,9 +7,9 @@ import tarfile
 from pathlib import Path
 from random import Random
 
-from nanorl.console import UserError
-from nanorl.problems import Problem, Task, split_by
+from nanorl.support.console import UserError
 from nanorl.tasks.download import fetch
+from nanorl.tasks.problems import Problem, Task, hold_out, tenth_by_hash
 
 URL = "https://www.cs.cornell.edu/people/pabo/movie-review-data/rt-polaritydata.tar.gz"
 _FILES = ("rt-polarity.pos", "rt-polarity.neg")
@@ -19,12 +19,15 @@ _OPENING, _LONGEST = 3, 18  # words of a prompt, and of a sentence that the poli
 
 def load(data: Path | None, pairs: bool) -> Task:
     """A sentence is held out by its opening words, so no stage trains on a held-out prompt."""
-    positive, negative = (
-        split_by(lambda problem: str(problem.prompt), _sentences(data or fetch(URL, "sentiment", _REMEDY), name))
-        for name in _FILES
-    )
+    source = data or fetch(URL, "sentiment", _REMEDY)
+    positive, negative = (_by_opening(_sentences(source, name)) for name in _FILES)
     arrange = _paired if pairs else _short
     return Task(arrange(positive.train, negative.train), arrange(positive.held_out, negative.held_out))
+
+
+def _by_opening(sentences: list[Problem]) -> Task:
+    openings = [str(sentence.prompt) for sentence in sentences]
+    return hold_out(sentences, openings, tenth_by_hash(openings))
 
 
 def _paired(positive: list[Problem], negative: list[Problem]) -> list[Problem]:

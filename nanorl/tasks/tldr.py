@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nanorl.console import UserError
-from nanorl.problems import Problem, Task, split_by
+from nanorl.support.console import UserError
 from nanorl.tasks.download import fetch
+from nanorl.tasks.problems import Problem, Task, hold_out, tenth_by_hash
 from nanorl.tasks.reader import read_problems
 
 URL = "https://openaipublic.blob.core.windows.net/summarize-from-feedback"
@@ -26,7 +26,8 @@ def load(data: Path | None, pairs: bool) -> Task:
     else:
         files = [data]
     problems = [_tidy(problem) for file in files for problem in read_problems(file)]
-    return split_by(lambda problem: " ".join(str(problem.prompt).partition("POST:")[0].split()), problems)
+    titles = [" ".join(str(problem.prompt).partition("POST:")[0].split()) for problem in problems]
+    return hold_out(problems, titles, tenth_by_hash(titles))
 
 
 def _tidy(problem: Problem) -> Problem:

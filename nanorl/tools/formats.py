@@ -11,9 +11,9 @@ import json
 import re
 from typing import Any
 
-from nanorl.console import UserError
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import as_messages
+from nanorl.support.console import UserError
 from nanorl.tools.functions import Call, Tools, failure, schema
 
 Message = dict[str, Any]

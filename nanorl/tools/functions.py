@@ -8,11 +8,11 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from nanorl.console import UserError
-from nanorl.task_settings import TaskSettings
+from nanorl.support.console import UserError, brief
+from nanorl.support.user_code import awaited, import_function
+from nanorl.tasks.settings import TaskSettings, ToolSpec
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
-from nanorl.user_code import awaited, import_function
 
 Tools = Mapping[str, Callable[..., Any]]
 _JSON_TYPES = {
@@ -36,19 +36,30 @@ class Call(NamedTuple):
 
 def load_tools(settings: TaskSettings) -> Tools:
     tools: dict[str, Callable[..., Any]] = {}
+    if settings.tools == ("none",):
+        return tools
     for spec in settings.tools:
-        source, _, name = spec.rpartition(":")
+        name, function = _load_tool(spec, settings)
         if name in tools:
             raise UserError(f"--tools has two tools named {name}. Rename one.")
-        if source:
-            tools[name] = import_function(source, name)
-        elif name == "calculator":
-            tools[name] = calculator
-        elif name == "python":
-            tools[name] = python_tool(settings.tool_seconds, settings.unsandboxed_python)
-        elif settings.tools != ("none",):
-            raise UserError(f"--tools {spec}: expected calculator, python, file.py:function, or none on its own.")
+        tools[name] = function
     return tools
+
+
+def _load_tool(spec: ToolSpec, settings: TaskSettings) -> tuple[str, Callable[..., Any]]:
+    if callable(spec):
+        name = getattr(spec, "__name__", "")
+        if not name.isidentifier():
+            raise UserError(f"the model calls a tool by its name, and {brief(spec)} has none. Define it with def.")
+        return name, spec
+    source, _, name = spec.rpartition(":")
+    if source:
+        return name, import_function(source, name)
+    if name == "calculator":
+        return name, calculator
+    if name == "python":
+        return name, python_tool(settings.tool_seconds, settings.unsandboxed_python)
+    raise UserError(f"--tools {spec}: expected calculator, python, file.py:function, or none on its own.")
 
 
 def schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
@@ -93,7 +104,7 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
     # Python cannot stop a thread, so one that overruns is left behind. The sandbox ends its own child in time.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    worker.join(None if function.__module__.startswith("nanorl.") else seconds)
+    worker.join(None if str(function.__module__).startswith("nanorl.") else seconds)
     result = outcome[-1].result.encode(errors="replace").decode()  # half of a surrogate pair cannot be tokenized
     return outcome[-1]._replace(result=result, seconds=time.perf_counter() - began)
 

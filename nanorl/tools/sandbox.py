@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from nanorl.console import UserError, warn
+from nanorl.support.console import UserError, warn
 
 MEMORY_BYTES, FILE_BYTES, SHOWN_BYTES = 2**30, 2**20, 2**13
 # The child limits itself, so that no code runs between our fork and its exec. Its output is a file, under the same cap.

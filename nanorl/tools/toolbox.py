@@ -1,68 +1,53 @@
-"""The environment's side of an episode with tools: notice a call, run it, and reply within the limits."""
+"""The text side of `env.ToolUse`: notice a call in an action, run it, and write the reply within the limits."""
 
 import itertools
-from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from nanorl.pretrained import Tokenizer
-from nanorl.problems import Problem
 from nanorl.rollouts import Episode
-from nanorl.task_settings import TaskSettings
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.settings import TaskSettings
+from nanorl.tools import functions
 from nanorl.tools.calculator import calculator
 from nanorl.tools.formats import Message, Template, as_tool_calls, choose_format
-from nanorl.tools.functions import Call, Tools, run
+from nanorl.tools.functions import Call, Tools
+
+_CHARACTERS_PER_TOKEN = 64  # more than any token has, so that a huge result need not be tokenized whole
 
 
 class Toolbox:
     def __init__(self, tools: Tools, tokenizer: Tokenizer, settings: TaskSettings) -> None:
-        self.tools, self.tokenizer, self.settings = tools, tokenizer, settings
+        self.tools = tools
+        self.tokenizer = tokenizer
+        self.settings = settings
         self.format = choose_format(settings.tool_format, tokenizer, tools, settings.raw)
-        self._workers = ThreadPoolExecutor(settings.tool_workers)
-        self._calls: dict[Episode, list[Call]] = defaultdict(list)
+        # The calculator answers at once. Without threads the batches, and with them the rounding, repeat exactly.
+        self.is_slow = list(tools.values()) != [calculator]
 
-    def respond(self, max_new_tokens: int, episode: Episode) -> Future[list[int]] | None:
-        """The sampler's hook: the reply, if the newest token completes a call. An empty one ends the episode."""
-        calls = self.format.may_close(episode.completion[-1]) and self.format.calls(last_turn(episode))
-        if not calls:
-            return None
-        made = self._calls[episode]
-        turn, room = made[-1].turn + 1 if made else 1, max_new_tokens - len(episode.completion)
+    def calls_in(self, action: list[int]) -> list[Call]:
+        """The calls that the action's last token has just completed."""
+        return self.format.calls(action) if self.format.may_close(action[-1]) else []
 
-        def work() -> list[int]:
-            if turn >= self.settings.max_turns or room < 2:
-                return []
-            done = [run(self.tools, call, self.settings.tool_seconds)._replace(turn=turn) for call in calls]
-            done, reply = self._fitted(done, room)
-            made.extend(done)
-            return reply
+    def run(self, calls: list[Call], turn: int, tokens_left: int) -> tuple[list[Call], list[int]]:
+        """The calls with their results, and the tokens of the reply.
 
-        if list(self.tools.values()) != [calculator]:
-            return self._workers.submit(work)
-        at_once: Future[list[int]] = Future()  # so that the batches, and with them the rounding, repeat exactly
-        at_once.set_result(work())
-        return at_once
-
-    def _fitted(self, calls: list[Call], room: int) -> tuple[list[Call], list[int]]:
-        """Long results are cut, and leave the model half of the room that the reply's frame does not take."""
+        Long results are cut. They leave the model half of the tokens that the reply's frame does not take.
+        """
         frame = len(self.format.reply([call._replace(result="") for call in calls]))
-        most = max(1, min(self.settings.tool_tokens, (room - frame) // 2 // len(calls)))
+        most = max(1, min(self.settings.tool_tokens, (tokens_left - frame) // 2 // len(calls)))
+        results = []
+        for call in calls:
+            done = functions.run(self.tools, call, self.settings.tool_seconds)
+            results.append(done._replace(turn=turn, result=self._cut(done.result, most)))
+        return results, self.format.reply(results)
 
-        def cut(text: str) -> str:
-            ids, mark = self.tokenizer.encode(text[: 64 * (most + 1)]), self.tokenizer.encode("...")
-            return (
-                text
-                if len(ids) <= most and len(text) <= 64 * most
-                else self.tokenizer.decode(ids[: max(0, most - len(mark))] + mark)
-            )
-
-        calls = [call._replace(result=cut(call.result)) for call in calls]
-        reply = self.format.reply(calls)
-        return calls, reply if len(reply) < room else []
-
-    def take_calls(self, episode: Episode) -> list[Call]:
-        return self._calls.pop(episode, [])
+    def _cut(self, text: str, most_tokens: int) -> str:
+        ids = self.tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * (most_tokens + 1)])
+        if len(ids) <= most_tokens and len(text) <= _CHARACTERS_PER_TOKEN * most_tokens:
+            return text
+        mark = self.tokenizer.encode("...")
+        return self.tokenizer.decode(ids[: max(0, most_tokens - len(mark))] + mark)
 
     def messages(self, episode: Episode, calls: list[Call]) -> list[Message] | None:
         """The episode as TRL shows it to a reward function, unless its format keeps it all in one message."""
@@ -92,8 +77,3 @@ class Toolbox:
         acted = [acted for ids, acted in pieces for _ in ids]
         told = {place for place, own in enumerate(acted) if not own}
         return replace(problem, prompt=prompt), [token for ids, _ in pieces for token in ids], told
-
-
-def last_turn(episode: Episode) -> list[int]:
-    """What the policy has written since a tool last spoke."""
-    return episode.completion[max(episode.told, default=-1) + 1 :]

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from nanorl import Hyperparameters
-from nanorl.algorithms import load_algorithm
 from nanorl.losses.dapo import DAPO
 from nanorl.losses.grpo import GRPO
+from nanorl.run.algorithms import load_algorithm
 from tests.identities.world import World, assert_equal, every_group, noise, transformer
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nanorl import Hyperparameters
-from nanorl.algorithms import BUILT_IN
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
+from nanorl.run.algorithms import BUILT_IN
 from nanorl.sampler import generate
 from tests.identities.world import ARCH, COMPLETIONS, STOP, World, assert_equal, transformer
 

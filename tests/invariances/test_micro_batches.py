@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from nanorl import Hyperparameters
-from nanorl.algorithms import load_algorithm
-from nanorl.batching import balance, map_rows, micro_batches
+from nanorl.engine.batching import balance, map_rows, micro_batches
 from nanorl.learner import Learner
 from nanorl.logprobs import token_logprobs
 from nanorl.loop import Trainer
 from nanorl.losses import ppo
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
+from nanorl.run.algorithms import load_algorithm
 from nanorl.sampler import generate
 from tests.support import CPU, RL_ALGORITHMS, ROOT, batch_of, logits, random_model
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from nanorl.console import UserError
-from nanorl.files import read_json, write_json
 from nanorl.pretrained import Pretrained, folder
 from nanorl.sampler import generate
+from nanorl.support.console import UserError
+from nanorl.support.files import read_json, write_json
 from tests.support import PYTHIA, SMOLLM, logits
 
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from nanorl import Hyperparameters
-from nanorl.algorithms import load_algorithm
 from nanorl.loop import Update, weighted_loss, with_advantages
 from nanorl.losses import dapo, grpo, kl, ppo, reinforce
 from nanorl.report.metrics import of_policy
+from nanorl.run.algorithms import load_algorithm
 from nanorl.tasks.built_in_rewards import BUILT_IN
 from tests.support import ROOT, batch_of
 

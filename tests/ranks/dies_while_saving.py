@@ -4,9 +4,9 @@ import os
 import signal
 import sys
 
-from nanorl.cli import main
-from nanorl.files import write_tensors
 from nanorl.run import checkpoints
+from nanorl.run.cli import main
+from nanorl.support.files import write_tensors
 
 
 def write_and_die(path, tensors):

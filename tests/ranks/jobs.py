@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from nanorl import parallel
+from nanorl.engine import parallel
 from tests.support import train_without_curves
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nanorl import run_folder
 from nanorl.pretrained import Pretrained
+from nanorl.run import run_folder
 from tests.support import (
     QUICK,
     REWARDS,

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from typing import Any
 
 import filelock
 
-from nanorl.console import UserError
-from nanorl.files import flush, read_json, replacing
+from nanorl.support.console import UserError
+from nanorl.support.files import flush, read_json, replacing
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -88,6 +89,28 @@ def read_log(log: Path) -> Iterator[dict[str, Any]]:
                         yield json.loads(line)
                     except ValueError:
                         raise UserError(f"{log} line {number} is damaged. Remove that line.") from None
+
+
+def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One dict for each step of a run, from step 0 on. The run may still be going."""
+    path = Path(folder).expanduser()
+    log = path if path.name == "metrics.jsonl" else path / "metrics.jsonl"
+    if not log.is_file():
+        raise UserError(f"{path} holds no metrics.jsonl. Give the folder that nanorl.train returned.")
+    return list(read_log(log))
+
+
+def keep_algorithm_source(folder: Path, source: str) -> Path:
+    """As algorithm.py. A version that differs from the kept ones goes beside them, as algorithm-2.py and so on."""
+    content = source.encode(errors="replace")
+    for version in itertools.count(1):
+        path = folder / ("algorithm.py" if version == 1 else f"algorithm-{version}.py")
+        if not path.exists():
+            with replacing(path) as draft:
+                draft.write_bytes(content)
+        if path.is_file() and path.read_bytes() == content:
+            break
+    return path
 
 
 def rewind_logs(folder: Path, last_step: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,11 @@ class Problem:
         """Problems with one key stay on one side of a split. A pair may have no prompt at all."""
         return json.dumps(self.prompt or self.demonstration)
 
+    @property
+    def place(self) -> str:
+        """How a message names this problem. A generated one has no origin."""
+        return self.origin or f"the prompt {self.prompt!r:.80}"
+
 
 @dataclass(frozen=True)
 class Task:
@@ -33,7 +38,18 @@ class Task:
     held_out: list[Problem]
 
 
-def split_by(name: Callable[[Problem], str], problems: list[Problem]) -> Task:
-    """A tenth of the names are held out. That depends on the name alone, so every file and stage agrees on it."""
-    held = [zlib.crc32(name(problem).encode()) % 10 == 0 for problem in problems]
-    return Task(*([p for p, out in zip(problems, held, strict=True) if out == side] for side in (False, True)))
+def hold_out(problems: Sequence[Problem], keys: Sequence[str], held_out_keys: Collection[str]) -> Task:
+    """Split by each problem's key, so that the problems of one key are all on one side.
+
+    A saved run only resumes on the same split, so each caller's choice of keys must never change.
+    """
+    task = Task([], [])
+    for problem, key in zip(problems, keys, strict=True):
+        side = task.held_out if key in held_out_keys else task.train
+        side.append(problem)
+    return task
+
+
+def tenth_by_hash(keys: Sequence[str]) -> set[str]:
+    """The choice depends on each key alone, so every file and every stage of a recipe agrees on it."""
+    return {key for key in keys if zlib.crc32(key.encode()) % 10 == 0}

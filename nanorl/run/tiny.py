@@ -10,13 +10,17 @@ from typing import Any
 
 import tokenizers
 import torch
-from torch import Tensor
 
-from nanorl.files import write_json
+from nanorl.collect import Question, as_batch, demonstrations, stream
+from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
-from nanorl.logprobs import token_logprobs
-from nanorl.pretrained import Pretrained
-from nanorl.tasks.environment import Question, as_batch, demonstrations, stream
+from nanorl.loop import Trainer
+from nanorl.losses import Algorithm
+from nanorl.losses.sft import SFT
+from nanorl.pretrained import Pretrained, Tokenizer, layout
+from nanorl.support.files import write_json
+from nanorl.tasks.questions import demonstration_of
+from nanorl.tools.toolbox import Toolbox
 
 _STOP = "<|end|>"
 _CONFIG = {
@@ -37,18 +41,25 @@ _WARM_UP_ROWS = 64
 _WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
 
 
-def defaults(algo: str, task: str | None) -> dict[str, Any]:
+def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
     """A model this small wants larger batches and far larger steps than a pretrained one."""
     shared: dict[str, Any] = {"micro_batch_tokens": 16384, "eval_problems": 1000, "eval_greedy": True}
     shared |= {"steps": 230, "lr_decay": "linear", "warmup_steps": 10, "adam_beta2": 0.99, "weight_decay": 0.3}
-    if algo in ("sft", "reward"):  # a reward model starts from random weights, since it will never write
-        return shared | {"lr": 2e-3, "prompts_per_step": 64} | ({"start_accuracy": 0.0} if algo == "reward" else {})
+    if algorithm.scalar_head:  # a reward model starts from random weights, since it will never write
+        shared["start_accuracy"] = 0.0
+    if algorithm.source != "samples":
+        return shared | {"lr": 2e-3, "prompts_per_step": 64}
     if task == "sorting":  # a long answer needs every letter right, and larger steps lose that
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
     if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
     # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
-    return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": 64 if algo in ("ppo", "dapo") else 128}
+    prompts = 64 if algorithm.critic or algorithm.keep else 128
+    return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": prompts}
+
+
+def is_tiny(model: Pretrained) -> bool:
+    return model.arch == layout.architecture(_CONFIG)
 
 
 def create(folder: Path) -> Pretrained:
@@ -64,6 +75,18 @@ def create(folder: Path) -> Pretrained:
     return Pretrained(folder)
 
 
+def with_demonstrations(
+    questions: Sequence[Question], tokenizer: Tokenizer, toolbox: Toolbox | None = None
+) -> list[Question]:
+    """Those of the questions that have a completion or a gold answer for the warm-up to imitate."""
+    shown = []
+    for question in questions:
+        _, tokens, told = demonstration_of(question.problem, tokenizer, toolbox)
+        if tokens:
+            shown.append(question._replace(demonstration=tokens, told=told))
+    return shown
+
+
 def warm_up(
     blank: Pretrained,
     questions: Sequence[Question],
@@ -74,32 +97,35 @@ def warm_up(
 ) -> tuple[int, float]:
     """Train, on this process alone, and save to `folder`. Returns the steps taken and the accuracy reached."""
     cpu = torch.device("cpu")
-    generator = torch.Generator(cpu).manual_seed(seed)
-
-    def random_weight(name: str) -> Tensor:
-        shape = blank.shapes[name]
-        if len(shape) == 1:
-            return torch.ones(shape, device=cpu)
-        return 0.1 * torch.randn(shape, generator=generator, device=cpu)
-
+    weights = _random_weights(blank, seed)
     # With a slow ramp and strong decay it finds the rule for the last digit early. Without them it may get its
     # one in five by guessing nearby numbers, and RL then stalls.
-    learner = Learner(blank.arch, random_weight, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
+    learner = Learner(blank.arch, weights.__getitem__, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
+    trainer = Trainer(SFT, Hyperparameters(micro_batch_tokens=16384), learner)
     steps, tokens, reached = 0, 0, 0.0
     while questions and accuracy and (tokens < _WARM_UP_TOKENS if fixed_steps is None else steps < fixed_steps):
         places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
         batch = as_batch(demonstrations(stream(questions, f"{seed}/warm-up", places), places), cpu)
-        logp, _ = token_logprobs(learner.model, batch)
+        ramp_down = 3 * (1 - steps / fixed_steps) if fixed_steps else 1.0
+        learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 100, ramp_down)
+        [[update]] = trainer.step(batch)
         # The chance of sampling a demonstration exactly is the accuracy, and costs nothing to read off.
-        reached = float(logp.detach().sum(-1).exp().mean())
+        reached = float(update.logp.sum(-1).exp().mean())
         if reached >= accuracy and fixed_steps is None:
-            break
-        loss = -logp.sum() / batch.acted.sum()
-        loss.backward()
-        learner.lr = learner.peak_lr * min(
-            1.0, (steps + 1) / 100, 3 * (1 - steps / fixed_steps) if fixed_steps else 1.0
-        )
-        learner.step(loss)
-        steps, tokens = steps + 1, tokens + int(batch.length.sum())
-    blank.save(folder, learner.master.get_parameter)
+            break  # that was measured before this step, so `weights` are the ones to keep
+        weights = {name: parameter.detach().clone() for name, parameter in learner.master.named_parameters()}
+        steps += 1
+        tokens += int(batch.length.sum())
+    blank.save(folder, weights.__getitem__)
     return steps, reached
+
+
+def _random_weights(blank: Pretrained, seed: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator("cpu").manual_seed(seed)
+    weights = {}
+    for name, shape in blank.shapes.items():
+        if len(shape) == 1:  # a norm
+            weights[name] = torch.ones(shape, device="cpu")
+        else:
+            weights[name] = 0.1 * torch.randn(shape, generator=generator, device="cpu")
+    return weights

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nanorl.console import TrainingStopped, UserError
 from nanorl.model import Transformer
+from nanorl.support.console import TrainingStopped, UserError
 
 T = TypeVar("T")
 
@@ -80,8 +80,14 @@ def gather(work: Callable[[], T]) -> list[T]:
     dist.all_gather_object(results, result)
     for each in results:
         if isinstance(each, Exception):
+            vars(each)["on_every_rank"] = True
             raise each
     return results
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether every rank has this error, so that they can still act together, as a checkpoint needs."""
+    return size() == 1 or hasattr(error, "on_every_rank")
 
 
 def on_first_rank(work: Callable[[], T]) -> T:

@@ -9,15 +9,16 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nanorl.console import TrainingStopped, UserError
+from nanorl.support.console import TrainingStopped, UserError, brief, one_line
 
+_LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _loop_lock = threading.Lock()
 
 
@@ -81,25 +82,49 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def describe(error: Exception) -> str:
     """An exception from a user's code in one line, with the place in that code."""
     not_theirs = (
-        str(Path(__file__).parent) + os.sep,
+        _LIBRARY,
         *(str(Path(m.__file__ or "").parent) for m in (asyncio, futures, importlib)),
         "<",
     )
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     place = f" ({Path(own[-1].filename).name} line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {one_line(str(error), 200)}{place}"
+
+
+def name_of(function: Any) -> str:
+    """What the metrics and messages call a function. It may be a lambda, a partial or an object."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def source_files(functions: Iterable[Any]) -> list[str]:
+    """The files, or notebook cells, in which the user wrote these functions."""
+    files = []
+    for function in functions:
+        while isinstance(function, functools.partial):
+            function = function.func
+        if not inspect.isroutine(function):  # an object with a __call__
+            function = type(function).__call__
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code and not code.co_filename.startswith(_LIBRARY):
+            files.append(code.co_filename)
+    return list(dict.fromkeys(files))
 
 
 @contextmanager
-def blamed_on(path: str) -> Iterator[None]:
-    """An exception that passes through this file becomes a short message, with the line in it."""
+def blamed_on(files: Collection[str]) -> Iterator[None]:
+    """An exception that passes through one of these files becomes a short message, with the line in it."""
     try:
         yield
     except (UserError, TrainingStopped):
         raise
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
-        if not lines:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+        if not frames:
             raise
-        raise UserError(f"{path} line {lines[-1]} raised {error!r}. Fix it, and start again or --resume.") from error
+        raise UserError(
+            f"{frames[-1].filename} line {frames[-1].lineno} raised {brief(error, 200)}. "
+            "Fix it, and start again or --resume."
+        ) from error

@@ -1,11 +1,18 @@
 """The settings that say how problems are read, posed and scored. Training and sampling share them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nanorl.console import UserError, flag
-from nanorl.hyperparameters import setting
+from nanorl.support.console import UserError, brief, flag
+from nanorl.support.settings import as_items, path_text, setting
+
+ToolSpec = str | Callable[..., Any]
+
+
+def _tool_specs(name: str, value: Any) -> tuple[ToolSpec, ...]:
+    return tuple(item if callable(item) else path_text(name, item) for item in as_items(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +28,7 @@ class TaskSettings:
     reward_arg: tuple[str, ...] = setting((), "ARGUMENT=COLUMN: give rewards a column under that name; repeatable")
     unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
 
-    tools: tuple[str, ...] = setting((), "calculator, python, file.py:function or none; repeatable")
+    tools: tuple[ToolSpec, ...] = setting((), "calculator, python, file.py:function or none; repeatable", _tool_specs)
     tool_format: Literal["auto", "template", "tags", "inline"] = setting("auto", "how a call is written")
     max_turns: int = setting(8, "the model's turns in an episode; a call in the last one ends it unfinished", least=1)
     tool_seconds: float = setting(10.0, "the longest that one call may take", above=0, most=86_400)
@@ -34,7 +41,7 @@ class TaskSettings:
         parts = [spec.partition("=") for spec in getattr(self, name)]
         for key, equals, _ in parts:
             if not (key.isidentifier() and equals):
-                raise UserError(f"{flag(name)} takes NAME=VALUE, not {key!r}.")
+                raise UserError(f"{flag(name)} takes NAME=VALUE, not {brief(key)}.")
         return {key: value for key, _, value in parts}
 
     def chat_arguments(self) -> dict[str, Any]:

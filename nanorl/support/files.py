@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nanorl.console import UserError
+from nanorl.support.console import UserError
 
 
 def read_json(path: Path) -> dict[str, Any]:

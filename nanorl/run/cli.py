@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from nanorl.config import Config
-from nanorl.console import TrainingStopped, UserError, printable
 from nanorl.report.command import ReportConfig, report
+from nanorl.run.config import Config
 from nanorl.run.launch import train
-from nanorl.sample import SampleConfig, sample
-from nanorl.settings import parse_flags
-from nanorl.version import __version__
+from nanorl.run.sample import SampleConfig, sample
+from nanorl.support.console import TrainingStopped, UserError, brief, printable
+from nanorl.support.flags import parse_flags
+from nanorl.support.version import __version__
 
 _USAGE = """usage: nanorl train [flags]            train a model
        nanorl sample [flags] [prompt]  continue a prompt, or evaluate a model
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command in ("-h", "--help", "--version"):
             print(f"nanorl {__version__}" if command == "--version" else _USAGE)
         else:
-            raise UserError(f"expected train, sample or report, not {command!r}.\n{_USAGE}")
+            raise UserError(f"expected train, sample or report, not {brief(command)}.\n{_USAGE}")
     except UserError as error:
         return _fail(f"error: {error}", 2)
     except TrainingStopped as stop:

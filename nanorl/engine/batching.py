@@ -1,0 +1,97 @@
+"""Cutting a batch up for ranks and for memory, and putting the results back together."""
+
+import bisect
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nanorl.engine import parallel
+from nanorl.rollouts import Rollouts
+
+ModelPass = Callable[[Rollouts], Tensor]  # gives a tensor whose first axis is the rows
+
+
+def map_rows(
+    model_pass: ModelPass,
+    batch: Rollouts,
+    micro_batch_tokens: int,
+    no_grad: Tensor | None = None,
+    together: int = 1,
+    alone: bool = False,
+) -> Tensor:
+    """`model_pass(batch)`, detached, but computed one micro-batch at a time and shared between the ranks.
+
+    The rows that `no_grad` marks are run apart from the others, without gradients. With `together` = 2, no cut
+    separates a pair. With `alone`, this rank does all the work itself.
+    """
+    if no_grad is None or not no_grad[1:].any():
+        return _share_out(model_pass, batch, micro_batch_tokens, together, alone)
+    learns = ~no_grad
+    learns[0] |= no_grad.all()  # the optimizer needs gradients, even if they are zeros
+    learned = _share_out(model_pass, batch[learns], micro_batch_tokens, together, alone)
+    results = learned.new_empty(len(batch), *learned.shape[1:])
+    results[learns] = learned
+    with torch.no_grad():
+        results[~learns] = _share_out(model_pass, batch[~learns], micro_batch_tokens, together, alone)
+    return results
+
+
+def _share_out(model_pass: ModelPass, batch: Rollouts, micro_batch_tokens: int, together: int, alone: bool) -> Tensor:
+    ranks, rank = (1, 0) if alone else (parallel.size(), parallel.rank())
+    plans = _plan(batch, ranks, micro_batch_tokens, together)  # for each rank, the rows of its micro-batches
+    mine = plans[rank]
+    results = [model_pass(batch[rows]).detach() for rows in mine]
+    # Each pass of a sharded model needs every rank. One with less to do keeps up on a row that weighs nothing.
+    most_passes = max(len(plan) for plan in plans)
+    for _ in range(most_passes - len(mine)):
+        filler = batch[batch.length.argmin().expand(together)]
+        filler = replace(filler, weight=torch.zeros_like(filler.weight))
+        results.append(model_pass(filler).detach()[:0])
+    if alone:
+        return torch.cat(results)
+    return parallel.concatenate(torch.cat(results), start=mine[0].start if mine else 0, total_rows=len(batch))
+
+
+def _plan(batch: Rollouts, ranks: int, micro_batch_tokens: int, together: int) -> list[list[slice]]:
+    """Rows that must stay together are planned as one long row."""
+    lengths = (together * batch.length.view(-1, together).amax(-1)).tolist()
+    groups = batch.group[::together].tolist()
+    plans = []
+    for share in balance(lengths, ranks):
+        cuts = micro_batches(lengths, share, micro_batch_tokens, groups)
+        plans.append([slice(together * cut.start, together * cut.stop) for cut in cuts])
+    return plans
+
+
+def balance(lengths: list[int], ranks: int) -> list[range]:
+    """Runs of rows with nearly equal token counts. Neighbours stay together, to share their prompt."""
+    ends = list(itertools.accumulate(lengths))
+    middles = [end - length / 2 for end, length in zip(ends, lengths, strict=True)]
+    cuts = [bisect.bisect_left(middles, ends[-1] * rank / ranks) for rank in range(ranks + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
+def micro_batches(lengths: list[int], rows: range, budget: int, groups: list[int] | None = None) -> list[slice]:
+    """Runs of whole rows that fit the budget once padded, as attention sees them. A longer row goes alone.
+
+    A group that is cut pays for its prompt twice, so one that does not fit moves whole to the next run.
+    """
+    cuts = []
+    start = rows.start
+    while start < rows.stop:
+        stop = start + 1
+        longest = lengths[start]
+        while stop < rows.stop:
+            longest = max(longest, lengths[stop])
+            if (stop + 1 - start) * longest > budget:
+                break
+            stop += 1
+        if groups and stop < rows.stop:
+            group_starts = [row for row in range(start + 1, stop + 1) if groups[row] != groups[row - 1]]
+            stop = max(group_starts, default=stop)
+        cuts.append(slice(start, stop))
+        start = stop
+    return cuts

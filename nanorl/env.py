@@ -1,0 +1,91 @@
+"""Environments: the other half of an episode.
+
+The environment shows a prompt. The policy writes an action, which is a run of tokens. The environment answers
+with an observation, or ends the episode. One action is one turn. All of this is in token ids, so that no sampled
+token is ever decoded and encoded again.
+
+A question is an environment with one turn, and tool use is one with several. Reward functions read whole batches
+of finished episodes, so collect.py calls them afterwards and adds their values to what the environment paid.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nanorl.tools.functions import Call
+    from nanorl.tools.toolbox import Toolbox
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The environment's answer to one action. The names are Gymnasium's."""
+
+    observation: Sequence[int] = ()  # what the policy reads before its next turn
+    reward: float | None = None
+    terminated: bool = False  # the episode has reached its own end
+    truncated: bool = False  # a limit has cut it off
+
+
+class Env:
+    """Every episode has an instance of its own."""
+
+    slow = False  # `step` may take a while, so it runs in a thread while other episodes go on
+
+    def reset(self) -> list[int]:
+        """Start the episode, and return its prompt."""
+        raise NotImplementedError
+
+    def ends_turn(self, action: list[int]) -> bool:
+        """Whether this action is complete. The sampler asks after every token."""
+        raise NotImplementedError
+
+    def step(self, action: list[int]) -> Step:
+        raise NotImplementedError
+
+
+class OneTurn(Env):
+    """A question. The policy answers until it writes an EOS (stop) token, and that ends the episode."""
+
+    def __init__(self, prompt: list[int], stop_ids: Collection[int]) -> None:
+        self.prompt = prompt
+        self.stop_ids = stop_ids
+
+    def reset(self) -> list[int]:
+        return self.prompt
+
+    def ends_turn(self, action: list[int]) -> bool:
+        return action[-1] in self.stop_ids
+
+    def step(self, action: list[int]) -> Step:
+        return Step(terminated=True)
+
+
+class ToolUse(OneTurn):
+    """A question with tools. A tool call ends the turn too, and the tool's reply is the next observation."""
+
+    def __init__(self, prompt: list[int], toolbox: "Toolbox", max_new_tokens: int) -> None:
+        super().__init__(prompt, toolbox.tokenizer.stop_ids)
+        self.toolbox = toolbox
+        self.slow = toolbox.is_slow
+        self.tokens_left = max_new_tokens
+        self.turn = 0
+        self.calls: list[Call] = []  # those that were run, with their results
+
+    def ends_turn(self, action: list[int]) -> bool:
+        return super().ends_turn(action) or bool(self.toolbox.calls_in(action))
+
+    def step(self, action: list[int]) -> Step:
+        self.turn += 1
+        self.tokens_left -= len(action)
+        calls = self.toolbox.calls_in(action)
+        if not calls:  # this was the final answer
+            return Step(terminated=True)
+        if self.turn >= self.toolbox.settings.max_turns or self.tokens_left < 2:
+            return Step(truncated=True)
+        results, reply = self.toolbox.run(calls, self.turn, self.tokens_left)
+        self.calls += results
+        if not 0 < len(reply) < self.tokens_left:  # there is no room to read the reply and then answer
+            return Step(truncated=True)
+        self.tokens_left -= len(reply)
+        return Step(observation=reply)

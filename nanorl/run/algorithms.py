@@ -1,0 +1,96 @@
+"""From --algo and --loss-mean to an Algorithm."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nanorl.losses import Algorithm, bradley_terry, dapo, grpo, ppo, reinforce, rejection, sft
+from nanorl.support.console import UserError, brief
+from nanorl.support.settings import path_text
+from nanorl.support.user_code import import_file, source_files
+
+BUILT_IN = {
+    "sft": sft.SFT,
+    "reinforce": reinforce.REINFORCE,
+    "rloo": reinforce.RLOO,
+    "remax": reinforce.REMAX,
+    "ppo": ppo.PPO,
+    "grpo": grpo.GRPO,
+    "dr-grpo": grpo.DR_GRPO,
+    "dapo": dapo.DAPO,
+    "rejection": rejection.REJECTION,
+    "reward": bradley_terry.REWARD_MODEL,
+}
+_LOSS_MEANS = {
+    "sum": reinforce.sequence_sum,
+    "token": ppo.token_mean,
+    "sequence": grpo.sequence_mean,
+    "constant": grpo.constant_mean,
+}
+# A built-in algorithm reads one of these only if it has a default for it.
+_METHOD_SETTINGS = (
+    *("baseline", "gamma", "gae_lambda", "whiten_advantages", "whiten_rewards", "best_k"),
+    *("clip_low", "clip_high", "dual_clip"),
+    *("dynamic_sampling", "max_refills", "overlong_mask", "overlong_buffer", "overlong_penalty"),
+)
+_CRITIC_SETTINGS = ("value_clip", "value_coef", "critic", "critic_lr")
+_POLICY_SETTINGS = (
+    *("reward", "kl_coef", "entropy_coef", "epochs", "mini_batches", "loss_mean"),
+    *("tools", "system_prompt", "chat_arg"),
+)
+
+
+def name_or_algorithm(name: str, value: Any) -> str | Algorithm:
+    """The check of the algo setting. A built-in Algorithm becomes its name, which the command line can resume."""
+    if isinstance(value, Algorithm):
+        return next((known for known, algorithm in BUILT_IN.items() if algorithm is value), value)
+    if callable(value):
+        raise UserError(f"algo must be a name, a .py file or a nanorl.Algorithm, not {brief(value)}.")
+    return path_text(name, value)
+
+
+def load_algorithm(name: str | Algorithm, loss_mean: str | None = None) -> Algorithm:
+    if isinstance(name, Algorithm):
+        algorithm = name
+    elif name in BUILT_IN:
+        algorithm = BUILT_IN[name]
+    elif name.endswith(".py"):
+        found = getattr(import_file(Path(name)), "ALGORITHM", None)
+        if not isinstance(found, Algorithm):
+            raise UserError(
+                f"--algo {name}: the file must set ALGORITHM to a nanorl.Algorithm, as examples/gspo.py does."
+            )
+        algorithm = found
+    else:
+        raise UserError(f"--algo {name} is unknown. Choose {', '.join(BUILT_IN)}, or give your own .py file.")
+    return replace(algorithm, weights=_LOSS_MEANS[loss_mean]) if loss_mean else algorithm
+
+
+def is_built_in(algo: str | Algorithm) -> bool:
+    return isinstance(algo, str) and algo in BUILT_IN
+
+
+def unused_settings(algo: str | Algorithm) -> list[str]:
+    """Those that would do nothing. We cannot know that of a user's algorithm, which may read any setting."""
+    if not is_built_in(algo):
+        return []
+    algorithm = load_algorithm(algo)
+    unused = [name for name in _METHOD_SETTINGS if name not in algorithm.defaults]
+    if not algorithm.critic:
+        unused += _CRITIC_SETTINGS
+    if algorithm.scalar_head:
+        unused += _POLICY_SETTINGS
+    return unused
+
+
+def parts_of(algorithm: Algorithm) -> list[Callable[..., Any]]:
+    return [part for part in vars(algorithm).values() if callable(part)]
+
+
+def files_of(algo: str | Algorithm) -> list[str]:
+    """The files, or notebook cells, that hold the user's own code for this algorithm."""
+    files = source_files(parts_of(load_algorithm(algo)))
+    if isinstance(algo, str) and not is_built_in(algo):
+        files.insert(0, algo)
+    return list(dict.fromkeys(files))

@@ -1,0 +1,174 @@
+"""Every setting of a training run, and where its default comes from."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.losses import Algorithm
+from nanorl.run import tiny
+from nanorl.run.algorithms import BUILT_IN, load_algorithm, name_or_algorithm, unused_settings
+from nanorl.run.paths import with_full_paths
+from nanorl.run.recipes import read_recipe
+from nanorl.run.saved_settings import described, resumed
+from nanorl.support.console import UserError, flag
+from nanorl.support.given import given
+from nanorl.support.settings import checked, declared_settings, defaults_of, path_text, setting
+from nanorl.tasks import catalog
+from nanorl.tasks.python_rows import PythonRows, path_or_rows
+from nanorl.tasks.rewards import RewardSpec, reward_specs
+from nanorl.tasks.settings import TaskSettings
+
+
+@dataclass(frozen=True, kw_only=True, init=False)
+class Config(TaskSettings, Hyperparameters):
+    """Train a language model. The algorithm, the tiny model, the task and a recipe each change some of the
+    defaults shown here, in that order; --dry-run prints the result.
+
+    In Python, `Config(algo="ppo", steps=10)` is the command's `--algo ppo --steps 10`. Where a flag names a file
+    or a function, Config also takes the thing itself: see docs/python.md.
+    """
+
+    algo: str | Algorithm = setting("grpo", f"{', '.join(BUILT_IN)}, or your own .py file", name_or_algorithm)
+    model: str | None = setting(None, "hub name or folder; without it, a tiny model is made and warmed up", path_text)
+    task: str | None = setting(
+        None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition", path_text
+    )
+    data: str | PythonRows | None = setting(
+        None, "JSON Lines, JSON, CSV, TSV, text or parquet; or a folder with train.* and test.*", path_or_rows
+    )
+    eval_data: str | PythonRows | None = setting(None, "held-out problems; without it, a tenth of --data", path_or_rows)
+    reward: tuple[RewardSpec, ...] = setting(
+        (),
+        "answer (the default), format, length, repetition, file.py:function, module:function or a reward model's "
+        "folder, then @weight; repeatable",
+        reward_specs,
+    )
+    recipe: str | None = setting(None, "a named set of defaults, or your own .toml file", path_text)
+    steps: int = setting(100, "batches to train on", least=0)
+    token_budget: int | None = setting(
+        None, "also end after sampling this many tokens; the learning rate decays by then", least=1
+    )
+    seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
+    critic: str | None = setting(None, "a reward model that PPO's critic starts from; without it, --model", path_text)
+    max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
+    loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
+        None, "how token losses are averaged, in place of the algorithm's own way"
+    )
+    start_accuracy: float = setting(
+        0.2, "the tiny model is warmed up to about this; 0 leaves it random", least=0, below=1
+    )
+    start_steps: int | None = setting(None, "warm it up for this many steps, whatever its accuracy", least=0)
+
+    lr: float = setting(1e-6, "AdamW's peak learning rate", least=0)
+    critic_lr: float | None = setting(None, "the critic's; without it, the same as --lr", least=0)
+    lr_decay: Literal["constant", "linear", "cosine"] = setting("constant", "how --lr falls to 0 at --steps")
+    warmup_steps: int = setting(0, "steps over which the learning rate first rises", least=0)
+    adam_beta1: float = setting(0.9, "AdamW's memory of the gradient", least=0, below=1)
+    adam_beta2: float = setting(0.999, "AdamW's memory of its square", least=0, below=1)
+    adam_eps: float = setting(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = setting(0.0, "AdamW's decay, of matrices only", least=0)
+    max_grad_norm: float = setting(1.0, "gradients are scaled down to this norm; 0 is off", least=0)
+
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "of matrix products; weights stay float32")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
+    sampler_rows: int | None = setting(None, "rows that a rank samples at once; without it, what fits", least=1)
+    activation_checkpointing: bool = setting(False, "save memory by running each block again in the backward pass")
+    offload_reference: bool = setting(False, "keep the reference model in CPU memory")
+    offload_optimizer: bool = setting(False, "keep master weights and optimizer state in CPU memory")
+    timeout_minutes: float = setting(120.0, "how long a rank waits for the others", above=0)
+
+    out: str | None = setting(None, "the run folder; without it, a fresh one under runs/", path_text)
+    save_every: int = setting(50, "steps between checkpoints; 0 saves only at the end", least=0)
+    keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", least=1)
+    eval_every: int = setting(50, "steps between evaluations; 0 is only the first and last", least=0)
+    eval_problems: int = setting(256, "the most held-out problems to evaluate on", least=1)
+    eval_samples: int = setting(1, "completions for each of them", least=1)
+    eval_greedy: bool = setting(False, "also report the accuracy of greedy answers")
+    resume: bool = setting(False, "continue the run in --out, with its saved settings")
+    dry_run: bool = setting(False, "check everything, show the data and the memory needed, and train nothing")
+    logger: tuple[str, ...] = setting((), "also send the metrics to tensorboard or wandb; repeatable")
+    quiet: bool = setting(False, "no progress bar and no sample answers")
+
+    def __init__(self, **settings: Any) -> None:
+        # Under dataclasses.replace, `settings` also holds the old Config's defaults. `given` leaves those out.
+        chosen = with_full_paths(checked(Config, given(self)), Path.cwd())
+        if chosen.get("resume"):
+            values = chosen = resumed(Config, chosen)
+        else:
+            values = _with_defaults(chosen)
+        values["set"] = declared_settings(load_algorithm(values["algo"]).settings, values["set"])
+        vars(self).update(values, _given=chosen)
+        self._check_together()
+
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(**{field.name: getattr(self, field.name) for field in fields(Hyperparameters)})
+
+    def _settled(self) -> dict[str, Any]:
+        return values_of(self)
+
+    def _check_together(self) -> None:
+        algorithm = load_algorithm(self.algo)
+        algo = f"--algo {described(self.algo)}"
+        self._check_kl()
+        if algorithm.source == "samples":
+            self._check_sampling(algorithm, algo)
+        elif self.kl_coef and self.kl_in == "reward" and not algorithm.scalar_head:
+            raise UserError(f"{algo} has no reward for a KL term to go in. Use --kl-in loss.")
+        elif self.importance_cap and "importance_cap" in given(self) and not (self.resume or algorithm.scalar_head):
+            raise UserError(f"{algo} samples nothing, so it has no use for --importance-cap.")
+        if algorithm.source == "pairs" and not self.data and self.task not in catalog.PREFERENCES:
+            raise UserError(f"{algo} learns from pairs. Give --data a file with chosen and rejected columns.")
+        if 0 < self.dual_clip <= 1:
+            raise UserError("--dual-clip must be above 1, or 0 for off.")
+        if 0 < self.importance_cap < 1:
+            raise UserError("--importance-cap must be at least 1, or 0 for off.")
+        defaults = defaults_of(Config)
+        for name in unused_settings(self.algo):
+            if getattr(self, name) != defaults[name]:
+                users = [other for other in BUILT_IN if name not in unused_settings(other)]
+                raise UserError(f"{flag(name)} does nothing with {algo}. It is for {', '.join(users)}.")
+
+    def _check_sampling(self, algorithm: Algorithm, algo: str) -> None:
+        if algorithm.compares_in_group and self.group_size < 2:
+            raise UserError(f"{algo} compares the answers to one prompt, so it needs a --group-size of at least 2.")
+        if "best_k" in algorithm.defaults and self.best_k >= self.group_size:
+            raise UserError("--best-k must be below --group-size, or nothing is rejected.")
+        if self.task in catalog.PREFERENCES and not self.reward:
+            raise UserError(f"--task {self.task} {catalog.NEEDS_A_REWARD_MODEL}")
+
+    def _check_kl(self) -> None:
+        in_loss = self.kl_coef and self.kl_in == "loss"
+        if in_loss and self.kl_estimator == "k1":
+            raise UserError(
+                "k1 as a loss has an expected gradient of zero. Use --kl-estimator k2 or k3, or --kl-in reward."
+            )
+        if self.kl_target and (in_loss or not self.kl_coef):
+            raise UserError(
+                "--kl-target steers a penalty in the reward, so it needs --kl-in reward and a --kl-coef above 0."
+            )
+        if self.kl_target and self.kl_horizon < self.prompts_per_step * self.group_size:
+            raise UserError(
+                "--kl-horizon must be at least the completions of one step, or the coefficient jumps about."
+            )
+
+
+def values_of(config: Config) -> dict[str, Any]:
+    """Like dataclasses.asdict, but it copies no data and takes no Algorithm apart."""
+    return {field.name: getattr(config, field.name) for field in fields(config)}
+
+
+def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
+    """Each layer overrides those before it: Config, the algorithm, the tiny model, the task, a recipe, the user."""
+    recipe = read_recipe(Config, chosen["recipe"], chosen) if chosen.get("recipe") else {}
+    top = recipe | chosen
+    top["set"] = recipe.get("set", {}) | chosen.get("set", {})
+    top["task"] = top.get("task") or (None if top.get("data") else "addition")
+    algorithm = load_algorithm(top.get("algo", Config.algo))
+
+    values = defaults_of(Config)
+    values |= checked(Config, algorithm.defaults)
+    if not top.get("model"):
+        values |= tiny.defaults(algorithm, top["task"])
+    values |= catalog.defaults(top["task"])
+    return values | top

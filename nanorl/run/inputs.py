@@ -1,0 +1,163 @@
+"""From a Config to all that a run needs, checked and tokenized. Mistakes show here, before any slow work."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nanorl.collect import Attempt, Collector, Question
+from nanorl.engine import parallel
+from nanorl.losses import Algorithm
+from nanorl.losses.reinforce import score_function_loss
+from nanorl.losses.sft import unit_advantages
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Episode
+from nanorl.run import hardware, memory, setup, tiny
+from nanorl.run.config import Config, values_of
+from nanorl.run.saved_settings import described, python_objects
+from nanorl.sampler import Sampling
+from nanorl.support.console import UserError, brief, printable, say, warn
+from nanorl.support.flags import as_flags
+from nanorl.support.given import given
+from nanorl.support.settings import defaults_of
+from nanorl.tasks.problems import Task
+from nanorl.tasks.reward_model import open_reward_model
+from nanorl.tasks.scoring import Scorer
+from nanorl.tools.functions import Tools
+
+_LEARNS_FROM = {"samples": "its own samples", "demonstrations": "the data's completions", "pairs": "the data's pairs"}
+
+
+@dataclass
+class Inputs:
+    config: Config
+    algorithm: Algorithm
+    pretrained: Pretrained
+    critic: Pretrained | None
+    device: torch.device
+    dtype: torch.dtype
+    train: list[Question]
+    held_out: list[Question]
+    collector: Collector
+    estimate: memory.Estimate
+    raw: bool  # no chat template: by the flag, or because the data's prompts were cut from whole texts
+
+    @staticmethod
+    def of(
+        config: Config,
+        algorithm: Algorithm,
+        task: Task,
+        scorer: Scorer,
+        tools: Tools,
+        pretrained: Pretrained,
+        device: torch.device,
+    ) -> "Inputs":
+        arch = pretrained.arch
+        _warn_of_doubtful_settings(config, algorithm, pretrained)
+        critic = open_reward_model(config.critic, "--critic") if config.critic else None
+        if critic and critic.tokenizer.vocabulary() != pretrained.tokenizer.vocabulary():
+            raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
+
+        sampling = Sampling(max_new_tokens=config.max_new_tokens, temperature=config.temperature)
+        collector = setup.make_collector(pretrained.tokenizer, config, scorer, tools, sampling)
+        raw = config.raw or (algorithm.source == "pairs" and all(problem.raw for problem in task.train))
+        encoding: dict[str, Any] = {
+            "raw": raw,
+            "max_prompt_tokens": config.max_prompt_tokens,
+            "source": algorithm.source,
+            "for_policy": not algorithm.scalar_head,
+        }
+        train = setup.make_questions(task.train, collector, arch, **encoding)
+        held_out = setup.make_questions(setup.some_of(task.held_out, config.eval_problems), collector, arch, **encoding)
+
+        dtype = hardware.choose_dtype(config.dtype, pretrained, device)
+        setup.limit_rows(collector, train + held_out, arch, device, dtype, config.sampler_rows)
+        reward_model_bytes = setup.load_reward_models(
+            scorer, config.dtype, device, config.unfinished_score, config.micro_batch_tokens
+        )
+        estimate = memory.estimate(
+            config,
+            arch,
+            device=device.type,
+            itemsize=dtype.itemsize,
+            ranks=parallel.size(),
+            prompt=max(len(question.prompt) for question in train + held_out),
+            sampler_rows=collector.sampling.max_rows,
+            reward_models=reward_model_bytes,
+            eval_problems=len(held_out),
+        )
+        return Inputs(config, algorithm, pretrained, critic, device, dtype, train, held_out, collector, estimate, raw)
+
+    def data_fingerprint(self) -> int:
+        problems = [question.problem for question in self.train + self.held_out]
+        rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
+        try:
+            text = json.dumps(rows, sort_keys=True, default=_without_address)
+        except TypeError:  # a cell from Python is a dict with keys that JSON cannot hold or sort
+            text = _without_address(rows)
+        return zlib.crc32(text.encode(errors="replace"))
+
+    def headline(self) -> str:
+        config = self.config
+        parameters = memory.parameter_count(self.pretrained.arch)
+        dtype = str(self.dtype).removeprefix("torch.")
+        own_settings = "".join(f", {name} {brief(value)}" for name, value in config.set.items())
+        return (
+            f"{described(config.algo)} on {described(config.data) or config.task}: {len(self.train):,} training rows, "
+            f"{len(self.held_out):,} held out for evaluation\n"
+            f"{config.model or 'a tiny model'}: {parameters:,} parameters, {dtype}, "
+            f"{parallel.size()} x {self.device.type}\n"
+            f"{config.steps:,} steps on {_LEARNS_FROM[self.algorithm.source]}, "
+            f"learning rate {config.lr:g} ({config.lr_decay}){own_settings}"
+        )
+
+    def dry_run(self) -> None:
+        tokenizer, first = self.collector.tokenizer, self.train[0]
+        if self.config.model:
+            for name in self.pretrained.shapes:  # each is there, and has its shape
+                self.pretrained.weight(name)
+        _show_settings(self.config)
+        say(f"the first prompt, {len(first.prompt)} tokens:\n{printable(tokenizer.decode(first.prompt, special=True))}")
+        text = first.problem.demonstration or "I do not know."
+        episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
+        attempt = Attempt(first, episode, text)
+        self.collector.score([attempt])
+        for name, value in attempt.rewards.items():
+            say(f"reward {name} gives {value} for the completion {brief(text, 200)}")
+        toolbox = self.collector.toolbox
+        if toolbox:
+            say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
+        say(self.estimate.describe(hardware.capacity(self.device)))
+
+
+def _show_settings(config: Config) -> None:
+    """As flags that give the same run. A value that the user gave may be overriding some default, so it stays."""
+    values, defaults = values_of(config), defaults_of(Config)
+    chosen = {} if config.resume else given(config)
+    objects = python_objects(values)
+    shown = {name: value for name, value in values.items() if value != defaults[name] or name in chosen}
+    say("settings: " + as_flags({name: shown[name] for name in shown if name not in (*objects, "dry_run")}))
+    if objects:
+        say(f"from Python, and so without a flag: {', '.join(objects)}")
+
+
+def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained: Pretrained) -> None:
+    has_no_ratio = algorithm.token_loss is score_function_loss and algorithm.advantages is not unit_advantages
+    if has_no_ratio and algorithm.source == "samples" and config.epochs * config.mini_batches > 1:
+        algo = described(config.algo)
+        warn(f"{algo} has no ratio, so every update of a batch after the first is off policy and biased.")
+    if config.model and tiny.is_tiny(pretrained) and "lr" not in given(config):
+        suitable = tiny.defaults(algorithm, config.task)["lr"]
+        if config.lr < suitable / 10:
+            warn(
+                f"--model is nanorl's tiny model, and the learning rate of {config.lr:g} is meant for large ones. "
+                f"It will learn almost nothing. Give --lr {suitable:g}."
+            )
+
+
+def _without_address(value: Any) -> str:
+    """An object's default text holds its address, which is another one in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(value))

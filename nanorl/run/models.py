@@ -1,0 +1,109 @@
+"""The models of a run: building them from the starting weights, and exporting the trained one."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nanorl.collect import stream
+from nanorl.engine import parallel
+from nanorl.engine.batching import map_rows
+from nanorl.engine.placement import Weights, build
+from nanorl.learner import Learner
+from nanorl.logprobs import sequence_scores
+from nanorl.loop import Trainer
+from nanorl.model import Architecture, Transformer
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.inputs import Inputs
+from nanorl.support.console import say
+
+_REFERENCE_ANSWERS = 256  # their mean is then known to a sixteenth of their spread
+
+
+def make_trainer(inputs: Inputs, start: Pretrained) -> Trainer:
+    """With the models that the algorithm and the settings ask for."""
+    config, algorithm = inputs.config, inputs.algorithm
+    arch, weights = start.arch, start.weight
+    if algorithm.scalar_head:  # the head's spread is that of Huang et al. 2024
+        policy = _learner(inputs, *with_scalar_head(arch, weights, (arch.width + 1) ** -0.5, config.seed), config.lr)
+    else:
+        policy = _learner(inputs, arch, weights, config.lr)
+    trainer = Trainer(algorithm, config.hyperparameters(), policy, clock=inputs.collector.clock)
+    if config.kl_coef or algorithm.reference:
+        sharded = parallel.size() > 1
+        trainer.reference = build(
+            arch, weights, inputs.device, inputs.dtype, sharded=sharded, offload=config.offload_reference
+        )
+    if algorithm.critic:
+        body = inputs.critic or start
+        lr = config.lr if config.critic_lr is None else config.critic_lr
+        trainer.critic = _learner(inputs, *with_scalar_head(body.arch, body.weight), lr)
+    return trainer
+
+
+def _learner(inputs: Inputs, arch: Architecture, weights: Weights, lr: float) -> Learner:
+    config = inputs.config
+    return Learner(
+        arch,
+        weights,
+        inputs.device,
+        inputs.dtype,
+        lr=lr,
+        betas=(config.adam_beta1, config.adam_beta2),
+        eps=config.adam_eps,
+        weight_decay=config.weight_decay,
+        max_grad_norm=config.max_grad_norm,
+        sharded=parallel.size() > 1,
+        offload=config.offload_optimizer,
+        recompute=config.activation_checkpointing,
+    )
+
+
+def with_scalar_head(
+    arch: Architecture, weights: Weights, head_std: float = 0.0, seed: int = 0
+) -> tuple[Architecture, Weights]:
+    """A reward model as it is, or a language model's body under a new head. A head of zeros expects nothing yet."""
+    if arch.scalar_head:
+        return arch, weights
+    head = head_std * torch.randn(1, arch.width, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+    def weight(name: str) -> Tensor:
+        return head if name == "head.weight" else weights(name)
+
+    return replace(arch, scalar_head=True, tied=False), weight
+
+
+def export(inputs: Inputs, learner: Learner, start: Pretrained, folder: Path) -> None:
+    """Write the master weights in the Hugging Face layout. Every rank helps to gather them, and the first writes."""
+    layout = start
+    if inputs.algorithm.scalar_head:
+        shift = start.arch.score_shift + _mean_reference_score(inputs, learner.model)
+        layout = start.as_classifier(score_shift=shift, raw_text=inputs.raw)
+    weights = {}
+    for name, parameter in learner.master.named_parameters():
+        whole = parallel.whole(parameter, torch.float32, inputs.device)
+        if parallel.rank() == 0:
+            weights[name] = whole.cpu()
+    parallel.on_first_rank(lambda: layout.save(folder, weights.__getitem__))
+
+
+@torch.no_grad()
+def _mean_reference_score(inputs: Inputs, reward_model: Transformer) -> float:
+    """The loss fixes only differences, so we choose the zero: the mean score of the reference answers."""
+    references, chosen = {}, {}  # (the prompt's key, an answer) -> the prompt
+    for question in inputs.train:
+        problem = question.problem
+        chosen[problem.key, problem.demonstration or ""] = problem.prompt
+        if isinstance(problem.columns.get("reference"), str):
+            references[problem.key, problem.columns["reference"]] = problem.prompt
+    answers = list((references or chosen).items())
+    episodes: list[Episode] = []
+    for (_, answer), prompt in stream(answers, "reference", range(min(len(answers), _REFERENCE_ANSWERS))):
+        tokens = inputs.collector.tokenizer.encode_dialogue(prompt, answer, inputs.raw)
+        episodes.append(Episode(tokens, group=len(episodes)))
+    batch = Rollouts.of(episodes, inputs.device)
+    scores = map_rows(lambda rows: sequence_scores(reward_model, rows), batch, inputs.config.micro_batch_tokens)
+    say(f"scores are shifted so that {len(episodes)} {'reference' if references else 'chosen'} answers average zero")
+    return float(scores.mean())

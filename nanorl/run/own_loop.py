@@ -1,0 +1,105 @@
+"""What a training loop of your own starts from: rows, a tiny model, and a source of batches."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from nanorl.collect import SOURCES, Source
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.losses import Algorithm
+from nanorl.losses.grpo import GRPO
+from nanorl.pretrained import Pretrained
+from nanorl.run import setup, tiny
+from nanorl.run.algorithms import load_algorithm
+from nanorl.run.policy import Policy
+from nanorl.sampler import Sampling
+from nanorl.support.console import UserError, warn
+from nanorl.support.given import given
+from nanorl.support.settings import checked
+from nanorl.tasks import catalog
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.python_rows import path_or_rows
+from nanorl.tasks.questions import encode
+from nanorl.tasks.rewards import reward_specs
+from nanorl.tasks.scoring import Scorer
+from nanorl.tasks.settings import TaskSettings
+from nanorl.tools.functions import load_tools
+
+Data = str | os.PathLike[str] | Iterable[Any]  # whatever Config's `data` takes
+Rows = list[dict[str, Any]]
+
+
+def task_rows(task: str) -> tuple[Rows, Rows]:
+    """A built-in task's training rows and held-out rows. Each has a `prompt`, an `answer` and a `completion`."""
+    catalog.defaults(task)  # it refuses an unknown name
+    loaded = catalog.load_task(task, None, None)
+    return [_row(problem) for problem in loaded.train], [_row(problem) for problem in loaded.held_out]
+
+
+def _row(problem: Problem) -> dict[str, Any]:
+    return {"prompt": problem.prompt, "answer": problem.answer, "completion": problem.demonstration}
+
+
+def tiny_model(data: Data | None = None, *, accuracy: float = 0.2, seed: int = 0) -> Policy:
+    """train.py's default model, on the CPU. It imitates the answers in `data` until it gets `accuracy` of them right.
+
+    Without data, its weights stay random.
+    """
+    folder = Path(tempfile.mkdtemp())
+    blank = tiny.create(folder)
+    questions = []
+    if data is not None and accuracy:
+        problems = catalog.read(path_or_rows("data", data), "data", TaskSettings())
+        posed = encode(problems, blank.tokenizer, raw=True, limit=blank.arch.context)
+        questions = tiny.with_demonstrations(posed, blank.tokenizer)
+        if not questions:
+            raise UserError("the data has no completion or answer column to warm the tiny model up on.")
+    _, reached = tiny.warm_up(blank, questions, accuracy, seed, folder / "start")
+    if questions and reached < accuracy:
+        warn("this task is beyond the tiny model, which will learn little. Load a pretrained one.")
+    start = Pretrained(folder / "start")
+    weakref.finalize(start, shutil.rmtree, folder, ignore_errors=True)  # until then, `save` copies files from it
+    return Policy(start, start.load())
+
+
+def make_source(
+    policy: Policy,
+    data: Data,
+    reward: Any = (),
+    hp: Hyperparameters | None = None,
+    *,
+    algo: str | Algorithm = GRPO,
+    seed: int = 0,
+    max_prompt_tokens: int = 512,
+    **task_settings: Any,
+) -> Source:
+    """An endless supply of batches for `algo`: call `.collect(policy.model)` for each.
+
+    `data` and `reward` are as in Config, but nothing is held out. So are the `task_settings`, such as `tools`.
+    """
+    algorithm = load_algorithm(algo)
+    hp = hp or Hyperparameters()
+    checked(type(hp), given(hp))
+    hp = algorithm.with_defaults(hp)
+    settings = TaskSettings(**checked(TaskSettings, task_settings))
+    problems = catalog.read(path_or_rows("data", data), "data", settings)
+    scorer = Scorer.of(reward_specs("reward", reward), settings, problems, needed=algorithm.source == "samples")
+
+    sampling = Sampling(max_new_tokens=hp.max_new_tokens, temperature=hp.temperature)
+    collector = setup.make_collector(policy.tokenizer, settings, scorer, load_tools(settings), sampling)
+    questions = setup.make_questions(
+        problems,
+        collector,
+        policy.model.arch,
+        raw=settings.raw or (algorithm.source == "pairs" and all(problem.raw for problem in problems)),
+        max_prompt_tokens=max_prompt_tokens,
+        source=algorithm.source,
+        for_policy=not algorithm.scalar_head,
+    )
+    setup.limit_rows(collector, questions, policy.model.arch, policy.device, policy.dtype)
+    setup.load_reward_models(scorer, "auto", policy.device, settings.unfinished_score, hp.micro_batch_tokens)
+    return SOURCES[algorithm.source](questions, algorithm, hp, collector, policy.device, seed)

@@ -1,0 +1,140 @@
+"""nanorl.load: a model with its tokenizer, to talk to or to train in a loop of your own."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from nanorl.collect import Collector, Question
+from nanorl.learner import Learner
+from nanorl.model import Transformer
+from nanorl.pretrained import Pretrained, Tokenizer
+from nanorl.run import hardware, setup
+from nanorl.run.models import with_scalar_head
+from nanorl.sampler import Sampling
+from nanorl.support.console import UserError, brief
+from nanorl.support.settings import checked, path_text, setting, typed
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.python_rows import as_row
+from nanorl.tasks.reader import problems_of
+from nanorl.tasks.scoring import Scorer
+from nanorl.tasks.settings import TaskSettings
+from nanorl.tools.functions import load_tools
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(TaskSettings):
+    """Those of `Policy.generate`. sample.py has them as flags."""
+
+    temperature: float = setting(1.0, "0 is greedy", least=0)
+    top_k: int = setting(0, "draw from only the k likeliest tokens; 0 is off", least=0)
+    top_p: float = setting(1.0, "draw from only the likeliest tokens that make up this share", above=0, most=1)
+    max_new_tokens: int | None = setting(None, "the longest completion; without it, the task's or 256", least=1)
+    samples: int = setting(1, "completions of each prompt", least=1)
+    seed: int = setting(0, "decides every sample", least=0)
+    sampler_rows: int | None = setting(None, "rows sampled at once; without it, what fits", least=1)
+
+    def sampling(self, max_new_tokens: int) -> Sampling:
+        return Sampling(max_new_tokens=max_new_tokens, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+
+
+class Policy:
+    """A language model and its tokenizer. `nanorl.load` and `nanorl.tiny_model` make one."""
+
+    def __init__(self, pretrained: Pretrained, model: Transformer) -> None:
+        self.model = model
+        self.tokenizer: Tokenizer = pretrained.tokenizer
+        self._pretrained = pretrained
+        self._learner: Learner | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.norm.weight.dtype
+
+    def generate(self, prompts: Iterable[Any], **settings: Any) -> list[str]:
+        """One completion of each prompt, in order; with `samples=n`, n of each.
+
+        A prompt is a string, a list of messages, or a row of data. The settings are sample.py's flags, such as
+        `temperature`, `max_new_tokens`, `seed`, `raw`, `system_prompt` and `tools`.
+        """
+        chosen = GenerateSettings(**checked(GenerateSettings, settings))
+        problems = problems_of(_prompt_rows(prompts), "prompts", chosen)
+        if not problems:
+            return []
+        collector, questions = pose(problems, self._pretrained, chosen, Scorer([], []))
+        setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
+        # The first prompt gets the seed itself, as in sample.py.
+        seeds = [f"{chosen.seed}/{number}" if number else str(chosen.seed) for number in range(len(questions))]
+        with hardware.out_of_memory_says("Lower sampler_rows or max_new_tokens."):
+            return [attempt.text for attempt in collector.sample(self.model, questions, seeds, chosen.samples)]
+
+    def learner(self, lr: float, **adamw: Any) -> Learner:
+        """Give this policy an optimizer. From now on, `self.model` is the model that the learner trains."""
+        self._learner = Learner(self.model.arch, self._weight, self.device, self.dtype, lr=lr, **adamw)
+        self.model = self._learner.model
+        return self._learner
+
+    def critic(self, lr: float, **adamw: Any) -> Learner:
+        """A critic for PPO: a copy of this model, with a scalar head of zeros."""
+        arch, weights = with_scalar_head(self.model.arch, self._weight)
+        return Learner(arch, weights, self.device, self.dtype, lr=lr, **adamw)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a new folder in the Hugging Face layout, in float32."""
+        path = Path(folder).expanduser()
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} exists already, and is not empty. Give a new folder.")
+        self._pretrained.save(path.resolve(), self._weight)
+        return path
+
+    def _weight(self, name: str) -> torch.Tensor:
+        """In bf16, the learner's master weights hold updates that the model's own have rounded away."""
+        model = self._learner.master if self._learner and self._learner.model is self.model else self.model
+        return model.get_parameter(name)
+
+
+def load(model: str | os.PathLike[str], *, dtype: Dtype = "float32", device: str = "auto") -> Policy:
+    """Whatever --model takes: a hub name, a model folder or a run folder."""
+    pretrained = Pretrained(path_text("model", model))
+    where = hardware.choose_device(str(device), pretrained.arch)
+    precision = hardware.choose_dtype(typed("dtype", str(dtype).removeprefix("torch."), Dtype), pretrained, where)
+    with hardware.out_of_memory_says('Try dtype="bfloat16", or a smaller model.'):
+        return Policy(pretrained, pretrained.load(precision, where))
+
+
+def pose(
+    problems: Sequence[Problem], pretrained: Pretrained, settings: GenerateSettings, scorer: Scorer
+) -> tuple[Collector, list[Question]]:
+    """For prompts that must each get an answer. One that does not fit is an error, where training would skip it."""
+    collector = setup.make_collector(
+        pretrained.tokenizer, settings, scorer, load_tools(settings), settings.sampling(max_new_tokens=1)
+    )
+    prompts = collector.tokenizer.encode_prompts([(problem.prompt, settings.raw) for problem in problems])
+    if not all(prompts):
+        raise UserError("a prompt is empty, and this model needs at least one token to go on from.")
+    context, longest = pretrained.arch.context, max(map(len, prompts))
+    new_tokens = settings.max_new_tokens or max(1, min(256, context - longest))
+    if longest + new_tokens > context:
+        raise UserError(
+            f"the model reads {context} tokens, and the prompt has {longest}, so {new_tokens} more do not fit. "
+            "Shorten it, or lower --max-new-tokens."
+        )
+    collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
+    return collector, [Question(problem, prompt, []) for problem, prompt in zip(problems, prompts, strict=True)]
+
+
+def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:
+    if isinstance(prompts, str):
+        return [{"prompt": prompts}]
+    if isinstance(prompts, Mapping) or hasattr(prompts, "iloc") or not isinstance(prompts, Iterable):
+        raise UserError(f"generate takes a list of prompts, not {brief(prompts)}.")
+    return [as_row(item, f"prompt {number}") for number, item in enumerate(prompts, 1)]

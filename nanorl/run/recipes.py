@@ -1,0 +1,60 @@
+"""--recipe: a TOML file of defaults. The built-in ones are in nanorl/recipes/."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from nanorl.losses import Algorithm
+from nanorl.run.algorithms import load_algorithm, unused_settings
+from nanorl.run.paths import with_full_paths
+from nanorl.support.console import UserError, flag
+from nanorl.support.settings import checked
+
+_FOLDER = Path(__file__).parents[1] / "recipes"
+_STAGES = ("sft", "reward", "rl")
+
+
+def read_recipe(settings: Any, name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Values for the dataclass `settings`: the recipe's top-level keys, and over them those of the fitting stage."""
+    path = Path(name) if name.endswith(".toml") else _FOLDER / f"{name}.toml"
+    if not path.is_file():
+        names = ", ".join(sorted(recipe.stem for recipe in _FOLDER.glob("*.toml")))
+        raise UserError(f"there is no recipe {name}. Choose {names}, or give a .toml file.")
+    try:
+        return _values(settings, path, given)
+    except (OSError, ValueError, TypeError, UserError) as error:
+        raise UserError(f"the recipe {name}: {error}") from None
+
+
+def _values(settings: Any, path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    content = path.read_bytes()
+    table = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    stages = table.pop("stages", {})
+    if not isinstance(stages, dict) or not all(s in _STAGES and isinstance(stages[s], dict) for s in stages):
+        raise UserError("its stages must be the tables [stages.sft], [stages.reward] and [stages.rl].")
+    missing = [flag(key) for key in map(str, table.pop("needs", [])) if not given.get(key.replace("-", "_"))]
+    if missing:
+        raise UserError(f"it needs {' and '.join(missing)}.")
+
+    values = _checked_table(settings, table, path)
+    own_algo = values.get("algo")
+    algo = given.get("algo") or own_algo
+    stage = _stage_of(load_algorithm(algo)) if algo else "rl"
+    values |= _checked_table(settings, stages.get(stage, {}), path)
+    if algo and algo != own_algo:  # under another algorithm, what only the recipe's own can use is left out
+        for name in unused_settings(algo):
+            values.pop(name, None)
+        declared = load_algorithm(algo).settings
+        values["set"] = {name: value for name, value in values.get("set", {}).items() if name in declared}
+    return values
+
+
+def _checked_table(settings: Any, table: dict[str, Any], path: Path) -> dict[str, Any]:
+    values = checked(settings, {key.replace("-", "_"): value for key, value in table.items()})
+    return with_full_paths(values, path.parent)
+
+
+def _stage_of(algorithm: Algorithm) -> str:
+    if algorithm.scalar_head:
+        return "reward"
+    return "sft" if algorithm.source == "demonstrations" else "rl"

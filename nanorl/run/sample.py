@@ -1,0 +1,167 @@
+"""nanorl sample: continue a prompt, or evaluate a model on held-out problems."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nanorl.collect import Attempt, Collector, Question
+from nanorl.model import Transformer
+from nanorl.pretrained import Pretrained, Tokenizer
+from nanorl.report.display import describe, sample_rows
+from nanorl.rollouts import Episode
+from nanorl.run import hardware, run_folder, setup
+from nanorl.run.policy import Dtype, GenerateSettings, pose
+from nanorl.support.console import UserError, note, printable
+from nanorl.support.settings import path_text, setting
+from nanorl.tasks import catalog
+from nanorl.tasks.evaluation import summarise
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.reader import restyled
+from nanorl.tasks.rewards import reward_models, reward_specs
+from nanorl.tasks.scoring import Scorer
+from nanorl.tools.functions import load_tools
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleConfig(GenerateSettings):
+    """Continue a prompt, or with --task or --data, evaluate a model."""
+
+    prompt: str | None = setting(None, "the text to answer")
+    model: str | None = setting(None, "hub name, model folder or run folder", path_text)
+    json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
+    task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.DEFAULTS)}", path_text)
+    data: str | None = setting(None, "evaluate on every row of this file, or of this folder's test.*", path_text)
+    out: str | None = setting(
+        None, "the file for an evaluation's completions; without it, a fresh one under runs/", path_text
+    )
+    reward: tuple[str, ...] = setting(
+        (), "as in training; repeatable. With a prompt, the best of --samples is shown", reward_specs
+    )
+    eval_problems: int | None = setting(None, "evaluate on at most this many problems", least=1)
+    max_prompt_tokens: int | None = setting(None, "longer problems are skipped; without it, the task's or 512", least=1)
+    dtype: Dtype = setting("auto", "of the weights")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
+
+
+def sample(config: SampleConfig) -> None:
+    if not config.model:
+        raise UserError("give --model: a hub name, a model folder or a run folder.")
+    if (config.prompt is None) == (not config.task and not config.data):
+        raise UserError("give either a prompt to continue, or --task or --data to evaluate on.")
+    with hardware.out_of_memory_says("Lower --sampler-rows or --max-new-tokens, or try --dtype bfloat16."):
+        if config.prompt is None:
+            _evaluate(config, config.model)
+        else:
+            _continue(config, Pretrained(config.model), config.prompt)
+
+
+def _load_models(
+    config: SampleConfig, pretrained: Pretrained, collector: Collector, questions: list[Question]
+) -> Transformer:
+    device = hardware.choose_device(config.device, pretrained.arch)
+    dtype = hardware.choose_dtype(config.dtype, pretrained, device)
+    setup.load_reward_models(collector.scorer, config.dtype, device, config.unfinished_score)
+    setup.limit_rows(collector, questions, pretrained.arch, device, dtype, config.sampler_rows)
+    return pretrained.load(dtype, device)
+
+
+def _continue(config: SampleConfig, pretrained: Pretrained, text: str) -> None:
+    # Python passes on the bytes that the locale could not decode as lone surrogates.
+    problem = restyled(Problem(text.encode(errors="surrogateescape").decode(errors="replace")), config)
+    scorer = Scorer.of(config.reward, config, [problem], needed=False)
+    collector, questions = pose([problem], pretrained, config, scorer)
+    model = _load_models(config, pretrained, collector, questions)
+    streamer = _Streamer(collector.tokenizer)
+    if not config.json and not config.reward:
+        collector.sampling = replace(collector.sampling, on_token=streamer)
+    attempts = collector.sample(model, questions, [str(config.seed)], config.samples)
+
+    if config.reward:  # best-of-N
+        collector.score(attempts)
+        attempts.sort(key=lambda attempt: math.inf if attempt.score is None else -attempt.score)
+        if reward_models(scorer.rewards):  # it has not judged the cut-off ones, whatever their fixed score is
+            attempts.sort(key=lambda attempt: not attempt.episode.finished)
+    if config.json:
+        for attempt in attempts:
+            print(json.dumps(_as_json(attempt, with_reward=bool(config.reward))))
+        return
+    print(printable(attempts[0].text[streamer.shown :]))
+    if not config.reward:
+        for attempt in attempts[1:]:
+            print(printable(f"---\n{attempt.text}"))
+
+
+def _as_json(attempt: Attempt, with_reward: bool) -> dict[str, Any]:
+    episode = attempt.episode
+    row = {"text": attempt.text, "tokens": episode.completion, "logprobs": episode.logp, "finished": episode.finished}
+    if with_reward:
+        row["reward"] = attempt.score
+    if attempt.calls is not None:
+        row["acted"] = episode.acted
+    return row
+
+
+class _Streamer:
+    """Prints the first completion as it grows. The others are sampled beside it, and printed afterwards."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self.shown = tokenizer, 0
+        self.first: Episode | None = None
+
+    def __call__(self, episode: Episode) -> None:
+        self.first = self.first or episode
+        if episode is self.first:
+            text = self.tokenizer.text(episode.completion).rstrip("\ufffd")  # a character may span tokens
+            print(printable(text[self.shown :]), end="", flush=True)
+            self.shown = max(self.shown, len(text))
+
+
+def _evaluate(config: SampleConfig, name: str) -> None:
+    if config.task in catalog.PREFERENCES and not config.reward:
+        raise UserError(f"--task {config.task} {catalog.NEEDS_A_REWARD_MODEL}")
+    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.defaults(config.task)
+    config = replace(config, tools=config.tools or defaults.get("tools", ()))
+    problems = catalog.load_task(config.task, config.data, None, hold_out=False, settings=config).held_out
+    problems = setup.some_of(problems, config.eval_problems or len(problems))
+    scorer, tools = Scorer.of(config.reward, config, problems), load_tools(config)
+
+    pretrained = Pretrained(name)
+    sampling = config.sampling(config.max_new_tokens or defaults["max_new_tokens"])
+    collector = setup.make_collector(pretrained.tokenizer, config, scorer, tools, sampling)
+    limit = config.max_prompt_tokens or defaults["max_prompt_tokens"]
+    questions = setup.make_questions(problems, collector, pretrained.arch, raw=config.raw, max_prompt_tokens=limit)
+    model = _load_models(config, pretrained, collector, questions)
+    out = _claim(config.out)
+    attempts = collector.attempt(model, questions, range(len(questions)), f"{config.seed}/eval", config.samples)
+    run_folder.append(out, sample_rows(attempts, 0, "eval"))
+    note(f"the completions are in {out}")
+
+    figures = summarise(attempts)
+    if config.json:
+        print(json.dumps(figures))
+        return
+    print(f"{figures['problems']} problems: {describe(figures)}")
+    if config.samples > 1:
+        for kind, form in {"pass": ".1%", "maj": ".1%", "worst": ".1%", "best": ".3f"}.items():
+            _print_at_k(figures, kind, form)
+
+
+def _print_at_k(figures: dict[str, float], kind: str, form: str) -> None:
+    names = [name for name in figures if name.startswith(f"{kind}@") and "/" not in name]
+    if names:
+        print(", ".join(f"{name} {figures[name]:{form}} (se {figures.get(f'{name}/se', 0):{form}})" for name in names))
+
+
+def _claim(given: str | None) -> Path:
+    """Before the sampling, so that none of it is lost to a bad path."""
+    path = Path(given).expanduser() if given else run_folder.fresh("eval") / "samples.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or (path.is_file() and path.stat().st_size):
+            raise UserError(f"--out {path} exists already. Give a new file.")
+        path.touch()
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path

@@ -1,0 +1,74 @@
+"""Settings as config.json holds them, and as --resume takes them back.
+
+A Python object is not stored, since nothing in a run folder may need pickle. Its description is stored in its
+place, and a resume must pass an object with the same description.
+"""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+from nanorl.losses import Algorithm
+from nanorl.run.run_folder import saved_config
+from nanorl.support.console import UserError, brief, flag
+from nanorl.support.settings import checked, declared_settings, defaults_of
+from nanorl.support.user_code import name_of
+from nanorl.tasks.python_rows import PythonRows
+
+# --resume lets these change. They alter how a run is computed or watched, not what it learns.
+FREE_ON_RESUME = (
+    *("steps", "token_budget", "out", "resume", "dry_run"),
+    *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
+    *("activation_checkpointing", "offload_reference", "offload_optimizer"),
+    *("save_every", "keep_checkpoints", "eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
+)
+
+
+def described(value: Any) -> Any:
+    """A setting's value, with each Python object in it replaced by its description."""
+    if isinstance(value, PythonRows):  # the rows themselves are checked by the data's fingerprint
+        return repr(value)
+    if isinstance(value, Algorithm):
+        parts = [name_of(part) if callable(part) else part for part in vars(value).values()]
+        outline = [part for part in parts if part and not isinstance(part, dict)]
+        return f"<Algorithm {zlib.crc32(ascii(outline).encode()):08x} from Python>"
+    if callable(value):
+        return f"<function {name_of(value)} from Python>"
+    if not isinstance(value, tuple):
+        return value
+    if len(value) == 2 and isinstance(value[1], float):  # a reward function with its weight
+        return f"{described(value[0])}@{value[1]}"
+    return tuple(described(item) for item in value)
+
+
+def python_objects(values: dict[str, Any]) -> list[str]:
+    """The names of the settings that hold one."""
+    return [name for name, value in values.items() if described(value) != value]
+
+
+def resumed(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Values for the dataclass `settings`: those of the run in --out, with the changes that a resume allows."""
+    if not given.get("out"):
+        raise UserError("--resume needs --out, the folder of the run to continue.")
+    config = saved_config(Path(given["out"]))
+    objects = config.get("python_objects", [])
+    if any(name not in given for name in objects):
+        raise UserError(
+            f"the run in {given['out']} was started from Python, with objects for {' and '.join(objects)}. A run "
+            "folder cannot store those, so the command line cannot resume it. In Python, pass the same objects "
+            "again: nanorl.train(nanorl.Config(..., out=FOLDER, resume=True))"
+        )
+    saved = defaults_of(settings)
+    for name, value in config["settings"].items():
+        if name in objects:
+            saved[name] = tuple(value) if isinstance(value, list) else value
+        else:
+            saved |= checked(settings, {name: value})
+    if "set" in given:
+        given = given | {"set": declared_settings(saved["set"], given["set"])}
+
+    changed = [name for name in given if name not in FREE_ON_RESUME and described(given[name]) != saved[name]]
+    if changed:
+        was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)
+        raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
+    return saved | given

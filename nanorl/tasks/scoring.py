@@ -1,0 +1,126 @@
+"""Calling the reward functions on a batch of attempts, with the arguments that TRL would give them."""
+
+import functools
+import numbers
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from nanorl.collect import Attempt, Collector
+from nanorl.support.console import UserError, brief, note, speaks, warn
+from nanorl.tasks import latex
+from nanorl.tasks.answers import fault_of
+from nanorl.tasks.built_in_rewards import answer, retool
+from nanorl.tasks.problems import Problem
+from nanorl.tasks.rewards import Reward, RewardSpec, load_rewards
+from nanorl.tasks.settings import TaskSettings
+
+
+@dataclass
+class Scorer:
+    rewards: list[Reward]
+    columns: list[str]  # of all the data, so that a reward gets the same arguments in every batch
+    progress: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=0))
+
+    @staticmethod
+    def of(
+        specs: Sequence[RewardSpec], settings: TaskSettings, problems: list[Problem], needed: bool = True
+    ) -> "Scorer":
+        """Load the rewards, and check them against the data. Without any, the gold answers are the reward."""
+        has_gold = any(problem.answer is not None for problem in problems)
+        rewards = load_rewards(specs or (["answer"] if has_gold or needed else []))
+        columns = sorted({name for problem in problems for name in problem.columns})
+        by_gold = any(reward.function in (answer, retool) for reward in rewards)
+        if by_gold and not has_gold:
+            raise UserError(
+                f"the data has no gold answers to score with: besides the prompt, its columns are {columns}. "
+                "Name one with --answer-column, or give --reward a file.py:function or a reward model."
+            )
+        for argument, column in settings.pairs("reward_arg").items():
+            if all(problem.columns.get(argument) is None for problem in problems):
+                others = [name for name in columns if name != argument]
+                raise UserError(
+                    f"--reward-arg {argument}={column}: no row has {column}. The columns are {others}, and gold."
+                )
+        if by_gold and speaks():
+            _report_faulty_gold(problems)
+        for reward in rewards:
+            reward.check_arguments([*columns, "answer"] if has_gold else columns)
+        return Scorer(rewards, columns)
+
+    def call_rewards(self, attempts: list[Attempt], collector: Collector) -> list[tuple[Reward, list[float | None]]]:
+        """Each reward, with its value for each attempt. Every attempt is also checked against its gold answer."""
+        if not attempts:
+            return []
+        for attempt in attempts:
+            attempt.last_turn = _last_turn(attempt, collector)
+        arguments = self._arguments(attempts, collector)
+        correct = answer(arguments["last_turn"], arguments["gold"], arguments["finished"])
+        for attempt, verdict in zip(attempts, correct, strict=True):
+            attempt.correct = verdict
+        origins = [attempt.question.problem.place for attempt in attempts]
+        return [
+            (reward, correct if reward.function is answer else reward(arguments, origins)) for reward in self.rewards
+        ]
+
+    def _arguments(self, attempts: list[Attempt], collector: Collector) -> dict[str, Any]:
+        problems = [attempt.question.problem for attempt in attempts]
+        return {
+            "answer": [problem.answer for problem in problems],
+            **{name: [problem.columns.get(name) for problem in problems] for name in self.columns},
+            "prompts": [problem.prompt for problem in problems],
+            "completions": [completion_of(attempt, collector) for attempt in attempts],
+            "transcript": [attempt.text for attempt in attempts],
+            "last_turn": [attempt.last_turn for attempt in attempts],
+            "turns": [attempt.turns for attempt in attempts],
+            "max_new_tokens": collector.sampling.max_new_tokens,
+            "completion_ids": [list(attempt.episode.completion) for attempt in attempts],
+            "finished": [attempt.episode.finished for attempt in attempts],
+            "gold": [problem.answer for problem in problems],
+            "trainer_state": self.progress,
+            "log_metric": functools.partial(_log_metric, attempts),
+            "log_extra": functools.partial(_log_extra, attempts),
+        }
+
+
+def completion_of(attempt: Attempt, collector: Collector) -> Any:
+    """As in TRL: text for a text prompt, and messages for messages."""
+    if isinstance(attempt.question.problem.prompt, str):
+        return attempt.text
+    messages = None
+    if collector.toolbox and attempt.calls:
+        messages = collector.toolbox.messages(attempt.episode, attempt.calls)
+    return messages or [{"role": "assistant", "content": attempt.text}]
+
+
+def _last_turn(attempt: Attempt, collector: Collector) -> str:
+    episode = attempt.episode
+    return collector.tokenizer.text(episode.completion[max(episode.told) + 1 :]) if episode.told else attempt.text
+
+
+def _log_metric(attempts: list[Attempt], name: str, value: float) -> None:
+    for attempt in attempts:
+        attempt.logged[name] = float(value)
+
+
+def _log_extra(attempts: list[Attempt], name: str, values: list[Any], also_metric: bool = False) -> None:
+    for attempt, value in zip(attempts, values, strict=True):
+        attempt.extras[name] = str(value)
+        plain = value.tolist() if hasattr(value, "tolist") else value  # from numpy or torch
+        if also_metric and isinstance(plain, numbers.Real):
+            attempt.logged[name] = float(plain)
+
+
+def _report_faulty_gold(problems: list[Problem]) -> None:
+    golds = {problem.answer for problem in problems}
+    if latex.available() and sum("\\" in gold for gold in golds if gold) > 1000:
+        note("checking the gold answers with math-verify, at a few hundred a second.")
+    missing = "is missing or a list, so the row is not scored"
+    faults = {gold: missing if gold is None else fault_of(gold) for gold in golds}
+    for fault, count in Counter(faults[problem.answer] for problem in problems).items():
+        if fault:
+            first = next(problem for problem in problems if faults[problem.answer] == fault)
+            example = f"{first.origin}: {brief(first.answer, 60)}"
+            warn(f"in {count:,} of {len(problems):,} rows, the gold answer {fault}. See {example}")
