@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nanorl.pretrained import Pretrained
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.environment import encode
+from nanorl.tasks.questions import encode
 
 STORY = "A baker fills {0} trays with a dozen rolls each, sells some before noon, and gives the rest away. " * 2
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from turns import CPU, DTYPE, Turn, conclude, flags, take_turns
 
-from nanorl.logprobs import project
+from nanorl.engine.chunked_logits import project
 from nanorl.run import hardware
 
 VOCAB, WIDTH = 151_936, 896

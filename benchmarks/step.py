@@ -17,7 +17,8 @@ import torch
 from turns import ALLOCATOR, DTYPE, GROUP, KL, MODEL, NEW_TOKENS, PROMPTS, Turn, conclude, flags, questions, take_turns
 
 import nanorl
-from nanorl import fast_paths
+from nanorl import collect
+from nanorl.engine import packed_weights
 from nanorl.pretrained import Pretrained
 from nanorl.run import hardware, memory, steps
 
@@ -56,7 +57,7 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS) -> None:
     with (
         mock.patch.object(steps.Run, "_take_step", timed),
         mock.patch.object(steps.Run, "_finish_step"),  # no evaluation, as on TRL's side
-        mock.patch.object(steps, "stream", lambda rows, seed, places: [rows[i % len(rows)] for i in places]),
+        mock.patch.object(collect, "stream", lambda rows, seed, places: [rows[i % len(rows)] for i in places]),
     ):
         nanorl.train(config)
 
@@ -101,7 +102,7 @@ def matrix_rate(rows: int) -> float:
     """FLOP/s of the model's widest product, by the faster of PyTorch's two ways, with the matrix in the cache."""
     x, weight = torch.randn(rows, 576).to(DTYPE), torch.randn(3072, 576).to(DTYPE)
     products: list[Any] = [functools.partial(torch.nn.functional.linear, weight=weight)]
-    products += [fast_paths._PackedLinear(weight)] if fast_paths._packing_works(DTYPE) else []
+    products += [packed_weights.PackedLinear(weight)] if packed_weights.packing_works(DTYPE) else []
 
     def seconds(product: Any) -> float:
         began = time.perf_counter()

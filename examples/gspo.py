@@ -8,10 +8,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from nanorl import Hyperparameters, Rollouts
+from nanorl.losses import zero_without_advantage
 from nanorl.losses.grpo import GRPO
 from nanorl.losses.ppo import clip
 
 
+@zero_without_advantage  # so a tied group can skip the backward pass
 def sequence_ratio_loss(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """The ratio is the geometric mean of the tokens' ratios, so a completion is clipped whole or not at all."""
     log_ratio = (logp - batch.old_logp).where(batch.mask, 0.0).sum(-1) / batch.mask.sum(-1).clamp(min=1)

@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 import nanorl
-from nanorl import Algorithm, Hyperparameters, Rollouts, UserError
-from nanorl.loop import with_advantages
-from nanorl.rollouts import Episode
+from nanorl import Algorithm, Episode, Hyperparameters, Rollouts, UserError, with_advantages
 from nanorl.support.user_code import import_file
 
 COURSE = Path(__file__).resolve().parent

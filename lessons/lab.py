@@ -1,7 +1,6 @@
-"""What the experiments share: their flags, a small training loop round the library's Trainer, and figures."""
+"""What the experiments share: their flags, the training loop of docs/python.md, and figures."""
 
 import argparse
-import itertools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,13 +13,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lessons.worlds import CPU, Puzzles, Words
-from nanorl import Algorithm, Hyperparameters, Rollouts
-from nanorl.learner import Learner
-from nanorl.logprobs import token_logprobs
-from nanorl.loop import Trainer, with_advantages
-from nanorl.model import Transformer
-from nanorl.report import metrics
+from lessons.worlds import CPU, Puzzles, Source, Words
+from nanorl import (
+    Algorithm,
+    Hyperparameters,
+    Learner,
+    Rollouts,
+    Trainer,
+    Transformer,
+    step_metrics,
+    token_logprobs,
+    with_advantages,
+)
 
 Rows = list[dict[str, float]]  # one for each step, as in metrics.jsonl
 
@@ -70,25 +74,23 @@ def train(
     **settings: Any,
 ) -> Rows:
     """Train a copy of the world's starting policy, and measure it ten times on the way. `settings` are flags."""
-    hp = Hyperparameters(**{**algorithm.defaults, **world.defaults, **settings})
-    trainer = Trainer(algorithm, hp, learner(world.start, lr), reference=world.start if hp.kl_coef else None)
-    policy, measure, rounds, sampled = trainer.policy.model, measure or world.measure, itertools.count(), 0
+    hp = Hyperparameters(**{**world.defaults, **settings})
+    policy = learner(world.start, lr)
+    source = Source(world, algorithm, hp, seed)
+    trainer = Trainer(algorithm, hp, policy, reference=world.start if algorithm.with_defaults(hp).kl_coef else None)
+    measure = measure or world.measure
 
-    def sample() -> Rollouts:
-        nonlocal sampled
-        batch = world.sample(policy, f"{seed}/{(number := next(rounds))}", hp)
-        sampled += len(batch)
-        return replace(batch, group=batch.group + number * hp.prompts_per_step)  # a refill's groups are new ones
-
-    rows: Rows = [{"step": 0, "sampled": 0} | measure(policy)]
+    rows: Rows = [{"step": 0, "sampled": 0} | measure(policy.model)]
     for step in range(1, steps + 1):
-        trainer.policy.lr = lr * min(step / 5, 1 - decay * (step - 1) / steps)
-        epochs = trainer.step(sample)
-        row = metrics.of_updates(epochs, algorithm, hp) | metrics.of_policy(epochs, algorithm, hp)
+        policy.lr = lr * min(step / 5, 1 - decay * (step - 1) / steps)
+        batch = source.collect(policy.model)
+        updates = trainer.step(batch)
+
+        row = step_metrics(trainer, updates) | {"step": step, "sampled": source.sampled}
         row.pop("kl", None)  # the world measures its own
-        rows.append(row | {"step": step, "sampled": sampled})
         if step % max(1, steps // 10) == 0 or step == steps:
-            rows[-1] |= measure(policy)
+            row |= measure(policy.model)
+        rows.append(row)
     return rows
 
 

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Words, scalar_model
-from nanorl import Rollouts
-from nanorl.loop import fit_pairs
-from nanorl.losses.bradley_terry import margins
-from nanorl.model import Transformer
+from nanorl import Hyperparameters, Rollouts, Trainer, Transformer
+from nanorl.losses.bradley_terry import REWARD_MODEL, margins
 
 WORDS, LENGTH = 64, 8
 
@@ -39,7 +37,8 @@ def compare(world: Words, seed: str, pairs: int) -> Rollouts:
 def fit(world: Words, pairs: Rollouts, steps: int, seed: int) -> Iterator[Transformer]:
     """The reward model after each step of 32 pairs. It goes round `pairs` as often as it has to."""
     learner, batches = lab.learner(scalar_model(world.arch, seed), lr=1e-3), pairs.split(max(1, len(pairs) // 64))
+    trainer = Trainer(REWARD_MODEL, Hyperparameters(micro_batch_tokens=4096), learner)
     for step in range(steps):
         learner.lr = learner.peak_lr * (1 - step / steps)
-        fit_pairs(learner, batches[step % len(batches)], micro_batch_tokens=4096)
+        trainer.step(batches[step % len(batches)])
         yield learner.model

@@ -1,59 +1,72 @@
 """Small worlds for the experiments. Each has a starting policy, gives scored batches, and measures a policy."""
 
 import itertools
-import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nanorl import Hyperparameters, Rollouts
-from nanorl.logprobs import token_logprobs
-from nanorl.model import Architecture, Transformer
-from nanorl.pretrained import Pretrained
-from nanorl.rollouts import Episode
-from nanorl.run import tiny
-from nanorl.sampler import generate
-from nanorl.tasks.environment import Question, as_batch, demonstrations, encode
-from nanorl.tasks.generated import addition
-from nanorl.tasks.problems import Task
+import nanorl
+from nanorl import (
+    Algorithm,
+    Architecture,
+    Env,
+    Episode,
+    Hyperparameters,
+    Rollouts,
+    Sampling,
+    Step,
+    Transformer,
+    generate,
+    token_logprobs,
+)
 
 CPU = torch.device("cpu")
+Problems = list[dict[str, Any]]  # each has a prompt, its answer, and a completion to imitate
+
+
+class Question(NamedTuple):
+    prompt: list[int]
+    demonstration: list[int]  # a right completion, with its EOS (stop) token
+    answer: str
 
 
 class Puzzles:
     """Text problems for train.py's tiny model, which is first warmed up by SFT until it gets `accuracy` right."""
 
-    def __init__(self, seed: int, accuracy: float = 0.2, task: Task | None = None, max_new_tokens: int = 6) -> None:
-        task = task or addition()
+    def __init__(
+        self, seed: int, accuracy: float = 0.2, task: tuple[Problems, Problems] | None = None, max_new_tokens: int = 6
+    ) -> None:
+        train, held_out = task or nanorl.task_rows("addition")
         self.defaults = {"prompts_per_step": 32, "group_size": 4, "max_new_tokens": max_new_tokens}
         self.bonus = 0.0  # added to every score in training
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            blank = tiny.create(Path(folder))
-            self.tokenizer = blank.tokenizer
-            self.train, self.held_out = (
-                encode(problems, self.tokenizer, raw=True, limit=64, demonstration_limit=64)
-                for problems in (task.train, task.held_out[:400])
-            )
-            tiny.warm_up(blank, self.train, accuracy, seed, Path(folder, "start"))
-            self.start = Pretrained(Path(folder, "start")).load()
+        policy = nanorl.tiny_model(train, accuracy=accuracy, seed=seed)
+        self.start, self.tokenizer = policy.model, policy.tokenizer
+        self.train = [self._as_tokens(problem) for problem in train]
+        self.held_out = [self._as_tokens(problem) for problem in held_out[:400]]
+
+    def _as_tokens(self, problem: dict[str, Any]) -> Question:
+        demonstration = self.tokenizer.encode(problem["completion"]) + self.tokenizer.stop_ids[:1]
+        return Question(self.tokenizer.encode(problem["prompt"]), demonstration, problem["answer"])
 
     def questions(self, seed: str, count: int) -> list[Question]:
         return Random(seed).choices(self.train, k=count)
 
     def examples(self, seed: str, count: int) -> Rollouts:
         """Training prompts with their right answers, for SFT."""
-        return as_batch(demonstrations(self.questions(seed, count), range(count)), CPU)
+        questions = self.questions(seed, count)
+        episodes = [
+            Episode(q.prompt, row, q.demonstration, finished=True, reward=1.0) for row, q in enumerate(questions)
+        ]
+        return Rollouts.of(episodes, CPU)
 
     def is_right(self, question: Question, completion: list[int]) -> bool:
         """It must stop by itself. Any working before a ">" is not marked."""
         stopped = completion[-1] in self.tokenizer.stop_ids
-        return stopped and self.tokenizer.text(completion).rpartition(">")[2] == question.problem.answer
+        return stopped and self.tokenizer.text(completion).rpartition(">")[2] == question.answer
 
     def answer(self, policy: Transformer, questions: Sequence[Question], seed: str, **sampling: Any) -> Rollouts:
         """Sampled answers, with a score of 1 if right and 0 if wrong."""
@@ -123,6 +136,24 @@ class Words:
         return {"reward": float(batch.score.mean()), "kl": float(kl.mean())}
 
 
+class Secret(Env):
+    """One episode of `Oracle`. Every word is a whole action: a question for the tool, or the answer."""
+
+    def __init__(self, secret: int) -> None:
+        self.secret = secret
+
+    def reset(self) -> list[int]:
+        return [0]
+
+    def ends_turn(self, action: list[int]) -> bool:
+        return True
+
+    def step(self, action: list[int]) -> Step:
+        if action == [Oracle.ASK]:
+            return Step(observation=[self.secret])
+        return Step(terminated=True)
+
+
 class Oracle(Words):
     """A secret is one of the words 0 to 3, and saying one of them ends the episode. Word 4 asks a tool for the secret.
 
@@ -139,14 +170,9 @@ class Oracle(Words):
     def play(self, policy: Transformer, seed: str, size: int, groups: int) -> tuple[Rollouts, Tensor]:
         """Unscored episodes in `groups` of `size`, and each row's secret."""
         secrets = Random(seed).choices(range(4), k=groups)
-
-        def respond(episode: Episode) -> Future[list[int]] | None:
-            reply: Future[list[int]] = Future()
-            reply.set_result([secrets[episode.group]])
-            return reply if episode.completion[-1] == self.ASK else None
-
-        prompts, seeds = [[0]] * groups, [f"{seed}/{group}" for group in range(groups)]
-        episodes = generate(policy, prompts, seeds, max_new_tokens=3, stop_ids=self.stop, samples=size, respond=respond)
+        envs = [[Secret(secret) for _ in range(size)] for secret in secrets]
+        seeds = [f"{seed}/{group}" for group in range(groups)]
+        episodes = nanorl.play(policy, envs, seeds, Sampling(max_new_tokens=3, max_rows=1024))
         return Rollouts.of(episodes, CPU), torch.tensor(secrets).repeat_interleave(size)
 
     def outcome(self, batch: Rollouts, secret: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,6 +188,26 @@ class Oracle(Words):
     def measure(self, policy: Transformer) -> dict[str, float]:
         right, asked = self.outcome(*self.play(policy, "fresh", size=1, groups=400))
         return {"accuracy": float(right.mean()), "asks": float(asked.mean())}
+
+
+class Source:
+    """A world's batches for one algorithm, as `nanorl.make_source` gives them for text."""
+
+    def __init__(self, world: Puzzles | Words, algorithm: Algorithm, hp: Hyperparameters, seed: int) -> None:
+        self.world, self.algorithm, self.hp, self.seed = world, algorithm, hp, seed
+        self.rounds = 0  # DAPO samples several for one batch
+        self.sampled = 0  # answers, with those that DAPO dropped
+
+    def collect(self, policy: Transformer) -> Rollouts:
+        return nanorl.fill_batch(self._sample(policy), self.algorithm, self.hp)
+
+    def _sample(self, policy: Transformer) -> Iterator[Rollouts]:
+        while True:
+            batch = self.world.sample(policy, f"{self.seed}/{self.rounds}", self.hp)
+            first_group = self.rounds * self.hp.prompts_per_step  # every round's groups are new ones
+            self.rounds += 1
+            self.sampled += len(batch)
+            yield replace(batch, group=batch.group + first_group)
 
 
 def random_model(arch: Architecture, seed: int, spread: float = 0.02) -> Transformer:

@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from nanorl import fast_paths, logprobs
+from nanorl.engine import chunked_logits, graphs, self_check
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
@@ -62,10 +62,10 @@ class Checks:
         yield "a GRPO step of Llama-3.2-1B's shape", self.step_speed
 
     def fused(self):
-        return fast_paths.fused_or(logprobs.softmax_forward, logprobs.softmax_backward, self.device)
+        return chunked_logits.fused_or(chunked_logits.softmax_forward, chunked_logits.softmax_backward, self.device)
 
     def default_kernels(self):
-        assert self.fused()[0] is not logprobs.softmax_forward
+        assert self.fused()[0] is not chunked_logits.softmax_forward
         return f"triton {sys.modules['triton'].__version__}"
 
     def both_passes(self, forward, backward, logits):
@@ -78,7 +78,7 @@ class Checks:
         logits = torch.randn(rows, self.vocab, device=self.device, dtype=dtype).mul_(3)
         logits[-2, :4096] = -torch.inf
         ours = [x[-5:] for x in self.both_passes(*self.fused(), logits)]
-        twin = self.both_passes(logprobs.softmax_forward, logprobs.softmax_backward, logits[-5:])
+        twin = self.both_passes(chunked_logits.softmax_forward, chunked_logits.softmax_backward, logits[-5:])
         torch.testing.assert_close(ours, list(twin), atol=2e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
         return f"{rows:,} x {self.vocab:,}"
 
@@ -96,12 +96,12 @@ class Checks:
     def graphs(self):
         net, prompts = Pretrained(self.model).load(device=self.device), [[5], [9, 8, 7, 6], [3, 3]]
         sample = functools.partial(generate, net, prompts, range(3), max_new_tokens=70, stop_ids=[0, 8], samples=20)
-        with mock.patch.object(fast_paths, "replayed", lambda step, *_: (step, 1)):
+        with mock.patch.object(graphs, "replayed", lambda step, *_: (step, 1)):
             sample(max_rows=50)  # to warm up
             began, eager, middle = time.perf_counter(), sample(max_rows=50), time.perf_counter()
         same = sum(a.completion == b.completion for a, b in zip(sample(max_rows=50), eager, strict=True))
         speedup = (middle - began) / (time.perf_counter() - middle)
-        assert "CUDA graphs" not in fast_paths._failed
+        assert "CUDA graphs" not in self_check.failed
         assert same >= 58, same  # rounding may tip a token, and the rest of its row
         return f"{same} of 60 rows have the same tokens, {speedup:.2g} times as fast, recording included"
 
@@ -128,7 +128,7 @@ class Checks:
 
     def kernel_speed(self):
         logits = torch.randn(880 if self.gpu else 2, self.vocab, device=self.device, dtype=torch.bfloat16)  # a chunk
-        repeats, eager = 20 if self.gpu else 1, (logprobs.softmax_forward, logprobs.softmax_backward)
+        repeats, eager = 20 if self.gpu else 1, (chunked_logits.softmax_forward, chunked_logits.softmax_backward)
         compiled = [torch.compile(twin, backend="inductor" if self.gpu else "aot_eager") for twin in eager]
         ways = {"Triton": self.fused(), "eager": eager, "compiled": compiled}
 

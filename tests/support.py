@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 REWARDS = ROOT / "tests" / "rewards.py"
 SMOLLM, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"
 RL_ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
+EXAMPLES = [str(ROOT / "examples" / name) for name in ("gspo.py", "high_entropy_tokens.py")]
 # One byte in eight stops a completion, so that even a random model's answers vary in length.
 SMALL = {
     "hidden_size": 16,

@@ -14,7 +14,7 @@ from nanorl import UserError
 from nanorl.pretrained import Pretrained
 from nanorl.run.setup import prepare
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.environment import encode
+from nanorl.tasks.questions import encode
 from nanorl.tasks.reader import read_problems
 from nanorl.tasks.settings import TaskSettings
 from tests.support import ROOT, random_model, write_rows

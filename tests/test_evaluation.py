@@ -8,9 +8,9 @@ from statistics import fmean, stdev
 
 import pytest
 
+from nanorl.collect import Attempt, Question
 from nanorl.rollouts import Episode
 from nanorl.run.cli import main
-from nanorl.tasks.environment import Attempt, Question
 from nanorl.tasks.evaluation import majority_at_k, pass_at_k, summarise
 from nanorl.tasks.problems import Problem
 from tests.support import ROOT, flags

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanorl import fast_paths, logprobs
+from nanorl import logprobs
+from nanorl.engine import chunked_logits
 from tests.support import CPU, QUICK, assert_same_run_up_to_rounding, flags, run, train
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is for Linux only")
@@ -80,8 +81,8 @@ def test_a_row_that_starts_beyond_2_to_the_31(kernels):
 
 
 def test_chunks_change_nothing(monkeypatch):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * 4)
-    monkeypatch.setattr(logprobs, "MIN_CHUNK_WIDTH", 1)
+    monkeypatch.setattr(chunked_logits, "CHUNK_LOGITS", 7 * 4)
+    monkeypatch.setattr(chunked_logits, "MIN_CHUNK_WIDTH", 1)
     hidden, weight = (x.double().requires_grad_() for x in (noise(7, 4) / 3, noise(11, 4) / 3))
     chosen = torch.tensor([0, 3, 4, 7, 8, 10, 10])  # at the edges of the three chunks
     p = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
@@ -105,7 +106,7 @@ def test_no_tensor_outgrows_a_chunk_forward_or_backward():
         logp, entropy = logprobs.project(hidden, weight, torch.zeros(8 * 2048, dtype=torch.long, device="meta"), 1.0)
         (logp + entropy).sum().backward()
     assert weight.grad is not None
-    assert max(sizes) < 2 * len(hidden) * logprobs.MIN_CHUNK_WIDTH  # under a hundredth of the logits
+    assert max(sizes) < 2 * len(hidden) * chunked_logits.MIN_CHUNK_WIDTH  # under a hundredth of the logits
     assert sum(kept) < 1.1 * (hidden.numel() + weight.numel())
 
 
@@ -118,7 +119,10 @@ def test_the_kernels_compile_for_four_generations_of_gpu(tmp_path):
 @needs_triton
 def test_training_through_the_interpreted_kernels_is_the_same_run(model, tmp_path):
     settings = QUICK | {"model": model, "steps": 2, "prompts_per_step": 2, "max_new_tokens": 4, "entropy_coef": 0.1}
-    script = f"import sys, nanorl.run.cli; nanorl.run.cli.main(); assert '{MODULE}' in sys.modules"
+    script = (
+        "import sys; from nanorl.engine import chunked_logits; from nanorl.run.cli import main\n"
+        f"chunked_logits.CHUNK_LOGITS = 0; main(); assert '{MODULE}' in sys.modules"
+    )
     command = [sys.executable, "-c", script, "train", *flags(**settings, out=tmp_path / "triton")]
     assert "not usable" not in run(*command, env={"TRITON_INTERPRET": "1"}).stderr
     assert_same_run_up_to_rounding(tmp_path / "triton", train(out=tmp_path / "plain", **settings))
@@ -127,8 +131,8 @@ def test_training_through_the_interpreted_kernels_is_the_same_run(model, tmp_pat
 @needs_triton
 def test_a_kernel_that_disagrees_with_pytorch_is_dropped_with_one_warning(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    wrong = lambda logits, chosen, temperature: logprobs.softmax_forward(logits, chosen, 1.0)  # noqa: E731
+    wrong = lambda logits, chosen, temperature: chunked_logits.softmax_forward(logits, chosen, 1.0)  # noqa: E731
     monkeypatch.setattr(importlib.import_module(MODULE), "softmax_forward", wrong)
-    twins = (lambda *inputs: logprobs.softmax_forward(*inputs), logprobs.softmax_backward)
-    assert fast_paths.fused_or(*twins, CPU) == fast_paths.fused_or(*twins, CPU) == twins
+    twins = (lambda *inputs: chunked_logits.softmax_forward(*inputs), chunked_logits.softmax_backward)
+    assert chunked_logits.fused_or(*twins, CPU) == chunked_logits.fused_or(*twins, CPU) == twins
     assert capsys.readouterr().err.count("not usable here (AssertionError") == 1

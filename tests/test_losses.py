@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from nanorl import Config, Hyperparameters, UserError
-from nanorl.loop import Trainer, Update, weighted_loss, with_advantages
+from nanorl.collect import fill_batch
+from nanorl.loop import Update, weighted_loss, with_advantages
 from nanorl.losses import dapo, grpo, kl, ppo, reinforce
 from nanorl.report import metrics
 from nanorl.run.algorithms import BUILT_IN
@@ -100,7 +101,7 @@ def test_dynamic_sampling_keeps_the_first_informative_groups_and_its_refills_are
             for i, score in enumerate(scores)
         )
         hp = Hyperparameters(dynamic_sampling=True, prompts_per_step=2, group_size=2, max_refills=2)
-        return Trainer(dapo.DAPO, hp, policy=None).collect(lambda: next(rounds)).group.tolist()
+        return fill_batch(rounds, dapo.DAPO, hp).group.tolist()
 
     assert collect([0, 0, 0, 1], [1, 0, 1, 0]) == [1, 1, 2, 2]
     assert collect([0, 0, 1, 1], [0, 0, 1, 0], [0, 0, 0, 0], [1, 0, 1, 0]) == [3, 3]

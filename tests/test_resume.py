@@ -10,11 +10,10 @@ import sys
 import pytest
 import torch
 
-from nanorl import Config, TrainingStopped, UserError
+from nanorl import Config, TrainingStopped, UserError, collect
 from nanorl.pretrained import Pretrained
 from nanorl.run import run_folder
 from nanorl.support.files import read_json, write_json
-from nanorl.tasks import environment
 from tests.support import (
     QUICK,
     REWARDS,
@@ -129,14 +128,14 @@ def test_ctrl_c_saves_even_if_it_has_ended_the_pipe_that_we_write_to(settings, t
 
 
 def test_a_gpu_that_runs_out_of_memory_while_sampling_saves_first(model, tmp_path, monkeypatch):
-    generate, calls = environment.generate, itertools.count()
+    play, calls = collect.play, itertools.count()
 
     def failing(*arguments, **sampling):
         if next(calls) == 3:
             raise torch.OutOfMemoryError
-        return generate(*arguments, **sampling)
+        return play(*arguments, **sampling)
 
-    monkeypatch.setattr(environment, "generate", failing)
+    monkeypatch.setattr(collect, "play", failing)
     with pytest.raises(TrainingStopped, match=r"out of memory while sampling(.|\n)*saved as of step 2"):
         train(model, tmp_path)
 

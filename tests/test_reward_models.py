@@ -12,14 +12,14 @@ from safetensors.torch import load_file
 
 import nanorl
 from nanorl import UserError
+from nanorl.collect import Question
 from nanorl.logprobs import sequence_scores
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.run.cli import main
-from nanorl.run.reward_run import mean_and_error
+from nanorl.run.held_out import mean_and_error
 from nanorl.support.console import printable
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.environment import Question
 from nanorl.tasks.preferences import encode_pairs
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.reader import read_problems

@@ -7,8 +7,8 @@ import transformers
 
 from nanorl.pretrained import Tokenizer
 from nanorl.support.console import UserError
-from nanorl.tasks.environment import encode
 from nanorl.tasks.problems import Problem
+from nanorl.tasks.questions import encode
 from tests.support import random_model
 
 TEMPLATE = """{{- bos_token }}

@@ -4,7 +4,6 @@ import ast
 import json
 import shutil
 from collections import defaultdict
-from concurrent.futures import Future
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -16,15 +15,19 @@ import tokenizers
 import torch
 
 from nanorl import Config, UserError, sampler
+from nanorl.collect import Collector, as_batch, demonstrations
+from nanorl.env import OneTurn, Step
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
 from nanorl.rollouts import Rollouts
 from nanorl.run.setup import prepare
+from nanorl.sampler import Sampling
 from nanorl.support.user_code import import_file
-from nanorl.tasks.environment import Environment, as_batch, demonstrations, encode
 from nanorl.tasks.problems import Problem
+from nanorl.tasks.questions import encode
 from nanorl.tasks.reader import read_problems
+from nanorl.tasks.scoring import Scorer, completion_of
 from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.calculator import calculator
 from nanorl.tools.functions import load_tools, schema
@@ -68,7 +71,7 @@ def environment(tmp_path, template=None, max_new_tokens=400, **settings):
         (folder / "chat_template.jinja").write_text(template)
     source, given = Pretrained(folder), TaskSettings(**{"tools": ("calculator", f"{FILE}:repeat")} | settings)
     toolbox = prepare(source.tokenizer, given, load_tools(given))
-    return source, Environment(source.tokenizer, [], [], {"max_new_tokens": max_new_tokens}, toolbox=toolbox)
+    return source, Collector(source.tokenizer, Scorer([], []), Sampling(max_new_tokens=max_new_tokens), toolbox)
 
 
 def play(source, world, script, prompt="Q"):
@@ -76,7 +79,7 @@ def play(source, world, script, prompt="Q"):
     ids = iter(source.tokenizer._tokenizer.encode(script).ids)
     choices = defaultdict(lambda: next(ids, 0))  # each has its own random number, however often it is drawn
 
-    def scripted(logits, uniform, **settings):
+    def scripted(logits, uniform, *settings):
         return torch.tensor([choices[uniform.item()]]), torch.zeros(1)
 
     (question,) = encode([Problem(prompt, "4")], source.tokenizer, raw=False, limit=4000, toolbox=world.toolbox)
@@ -86,26 +89,26 @@ def play(source, world, script, prompt="Q"):
     return attempt, source.tokenizer.decode(told, special=True)
 
 
-def promise(tokens):
-    future = Future()
-    future.set_result(tokens)
-    return future
+class Interrupting(OneTurn):
+    """Every fourth id gets a reply."""
+
+    def ends_turn(self, action):
+        return action[-1] % 4 == 1 or super().ends_turn(action)
+
+    def step(self, action):
+        return Step(observation=[3, 4, 5][: 1 + action[-1] % 3]) if action[-1] % 4 == 1 else Step(terminated=True)
 
 
 def test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_tokens(model):
     net = Pretrained(model).load()
-
-    def respond(episode):
-        return promise([3, 4, 5][: 1 + episode.completion[-1] % 3]) if episode.completion[-1] % 4 == 1 else None
-
-    settings = {"max_new_tokens": 30, "stop_ids": [8, 16, 24], "samples": 6, "respond": respond}
-    episodes = sampler.generate(net, [[1, 2], [7]], [0, 1], **settings)
+    groups = [[Interrupting(prompt, [8, 16, 24]) for _ in range(6)] for prompt in ([1, 2], [7])]
+    episodes = sampler.play(net, groups, [0, 1], Sampling(max_new_tokens=30))
     batch = Rollouts.of(episodes, CPU)
     told = sum(len(episode.told) for episode in episodes)
     assert told > 40 and batch.acted.sum() == (batch.length - batch.prompt_length).sum() - told
     logp, _ = token_logprobs(net, batch)
     torch.testing.assert_close(logp, batch.sampler_logp, atol=1e-5, rtol=0)
-    one_by_one = sampler.generate(net, [[1, 2], [7]], [0, 1], max_rows=1, **settings)
+    one_by_one = sampler.play(net, groups, [0, 1], Sampling(max_new_tokens=30, max_rows=1))
     assert [e.completion for e in one_by_one] == [e.completion for e in episodes]
 
     # The output matrix gets sum(onehot - p) h over the policy's own positions, and nothing from the others.
@@ -116,22 +119,6 @@ def test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_
     )
     (token_logprobs(net, everything)[0] * batch.acted).sum().backward()
     torch.testing.assert_close(trained, net.head.weight.grad, atol=1e-4, rtol=1e-4)
-
-
-def test_other_rows_run_on_while_one_waits_and_each_token_is_read_once(model):
-    net, slow, order = Pretrained(model).load(), Future(), []
-
-    def respond(episode):
-        if episode.group == 1 and len(episode.completion) == 20:
-            slow.set_result([9, 9])
-        order.append(episode.group)
-        return slow if episode.group == 0 and len(episode.completion) == 1 else None
-
-    with mock.patch.object(sampler.KVCache, "prefill", autospec=True, side_effect=sampler.KVCache.prefill) as prefill:
-        first, _ = sampler.generate(net, [[1], [2]], [0, 1], max_new_tokens=20, stop_ids=(), respond=respond)
-    assert order == [0] + [1] * 20 + [0] * 17 and first.told == {1, 2} and prefill.call_count == 1
-    batch = Rollouts.of([first], CPU)
-    torch.testing.assert_close(token_logprobs(net, batch)[0], batch.sampler_logp, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +144,7 @@ def test_the_prompt_describes_the_tools_and_a_reward_sees_trls_messages(tmp_path
     )
     assert '"description": "what to say"' in source.tokenizer.decode(attempt.question.prompt)
     calls = [{"type": "function", "function": {"name": "repeat", "arguments": {"text": "a"}}}]
-    assert world._completion(attempt) == [
+    assert completion_of(attempt, world) == [
         {"role": "assistant", "content": "Hm.", "tool_calls": calls},
         {"role": "tool", "name": "repeat", "content": "aa"},
         {"role": "assistant", "content": "4"},

@@ -11,11 +11,12 @@ from nanorl import Config, TrainingStopped, loop
 from nanorl.learner import Learner
 from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
-from nanorl.run import checkpoints, hardware, run_folder, setup
+from nanorl.run import checkpoints, hardware, models, run_folder
 from nanorl.run.steps import PATIENCE, lr_factor
 from nanorl.support.files import read_json, write_tensors
 from tests.support import (
     CPU,
+    EXAMPLES,
     PYTHIA,
     QUICK,
     REWARDS,
@@ -47,7 +48,7 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
     assert all(row["grad_norm"] > 0 and row["time/step"] > 0 and 0 < row["reward"] < 1 for row in rows[1:])
 
 
-@pytest.mark.parametrize("algo", [*RL_ALGORITHMS, str(ROOT / "examples" / "gspo.py")], ids=lambda name: name[-9:])
+@pytest.mark.parametrize("algo", [*RL_ALGORITHMS, *EXAMPLES], ids=lambda name: name[-9:])
 def test_every_algorithm_learns(algo, model, tmp_path):
     settings = {"reward": f"{REWARDS}:starts_odd", "steps": 25, "lr": 2e-2, "prompts_per_step": 16}
     rows = metrics(train(model, tmp_path, algo=algo, **settings, eval_problems=200))
@@ -87,7 +88,7 @@ def test_the_first_update_on_a_fresh_batch_has_ratio_one(dtype, epochs, model, t
 def test_the_reference_shares_the_temperature_and_is_not_loaded_without_a_kl_term(model, tmp_path, monkeypatch):
     rows = metrics(train(model, tmp_path / "with", kl_coef=0.1, temperature=0.5))
     assert rows[1]["kl"] == 0 < rows[2]["kl"] and rows[1]["gap/max"] < 1e-5
-    monkeypatch.setattr(setup, "build", None)
+    monkeypatch.setattr(models, "build", None)
     assert "kl" not in metrics(train(model, tmp_path / "without"))[-1]
 
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Puzzles
-from nanorl import Rollouts
-from nanorl.logprobs import token_logprobs
-from nanorl.model import Transformer
+from nanorl import Rollouts, Transformer, token_logprobs
 
 Reading = Callable[[Transformer, Rollouts], Tensor]  # gives each token's log-prob, [rows, time]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Puzzles
-from nanorl.model import Transformer
+from nanorl import Transformer
 
 
 class Reader:

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Words
-from nanorl import Hyperparameters, Rollouts
-from nanorl.logprobs import token_logprobs
-from nanorl.loop import with_advantages
+from nanorl import Hyperparameters, Rollouts, token_logprobs, with_advantages
 from nanorl.losses.ppo import PPO
 from nanorl.losses.reinforce import sequence_sum
 

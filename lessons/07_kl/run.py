@@ -11,10 +11,9 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Words
-from nanorl.logprobs import token_logprobs
+from nanorl import Transformer, token_logprobs
 from nanorl.losses.kl import ESTIMATORS
 from nanorl.losses.reinforce import RLOO
-from nanorl.model import Transformer
 
 BETA = 1 / 3
 ARMS: dict[str, dict[str, Any]] = {

@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, wh
 import torch
 
 from lessons import lab, preferences
-from nanorl.logprobs import sequence_scores
+from nanorl import sequence_scores
 from nanorl.losses.bradley_terry import margins, pair_loss
 
 

@@ -9,10 +9,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, wh
 import torch
 
 from lessons import lab, preferences
-from nanorl.logprobs import sequence_scores, token_logprobs
+from nanorl import Transformer, sequence_scores, token_logprobs
 from nanorl.losses.reinforce import RLOO
 from nanorl.losses.rejection import REJECTION
-from nanorl.model import Transformer
 
 ARMS: dict[str, dict[str, Any]] = {
     "RL without KL": {"algorithm": RLOO},

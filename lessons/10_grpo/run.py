@@ -12,9 +12,8 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Words
-from nanorl import Hyperparameters, Rollouts
+from nanorl import Hyperparameters, Rollouts, Transformer
 from nanorl.losses.grpo import DR_GRPO, GRPO
-from nanorl.model import Transformer
 
 
 def small_and_large_stakes(batch: Rollouts) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 
 from lessons.grading import Hint, Work, expect, slope
 from nanorl import Hyperparameters
-from nanorl.logprobs import softmax_forward
+from nanorl.engine.chunked_logits import softmax_forward
 from nanorl.losses import dapo
 
 

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from lessons import lab
-from lessons.worlds import Puzzles, Words, count_ones
+from lessons.worlds import Problems, Puzzles, Words, count_ones
 from nanorl import Rollouts
 from nanorl.losses.dapo import DAPO
 from nanorl.losses.grpo import sequence_mean
 from nanorl.losses.ppo import token_mean
-from nanorl.tasks.problems import Problem, Task
 
 OFF: dict[str, Any] = {"clip_high": 0.2, "dynamic_sampling": False, "overlong_mask": False, "overlong_buffer": 0.0}
 PLAIN = replace(DAPO, weights=sequence_mean)  # with everything OFF, this is GRPO
@@ -41,14 +40,15 @@ LIMITS: dict[str, dict[str, Any]] = {
 }
 
 
-def parity() -> Task:
+def parity() -> tuple[Problems, Problems]:
     """Is the number of ones odd? "011010001=" is answered by ">0" alone, or after the running parity: "010011110>0"."""
     problems = []
     for bits in Random("parity").sample(list(itertools.product([0, 1], repeat=9)), 2**9):
         prompt = "".join(map(str, bits)) + "="
         working = "".join(str(total % 2) for total in itertools.accumulate(bits))
-        problems += [Problem(prompt, working[-1], f"{shown}>{working[-1]}") for shown in (working, "")]
-    return Task(problems[200:], problems[:200])
+        for shown in (working, ""):
+            problems.append({"prompt": prompt, "answer": working[-1], "completion": f"{shown}>{working[-1]}"})
+    return problems[200:], problems[:200]
 
 
 def safe_or_jackpot(batch: Rollouts) -> Tensor:

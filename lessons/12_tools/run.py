@@ -10,12 +10,9 @@ import torch
 
 from lessons import lab
 from lessons.worlds import CPU, Oracle
-from nanorl import Rollouts
-from nanorl.logprobs import token_logprobs
+from nanorl import Episode, Rollouts, Transformer, token_logprobs
 from nanorl.losses.grpo import DR_GRPO
 from nanorl.losses.reinforce import RLOO
-from nanorl.model import Transformer
-from nanorl.rollouts import Episode
 
 
 def taught(world: Oracle, steps: int) -> Transformer:

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lessons import lab
-from nanorl.fast_paths import fused_or
-from nanorl.logprobs import project, softmax_backward
+from nanorl.engine.chunked_logits import fused_or, project, softmax_backward
 
 VOCAB, WIDTH = 151_936, 896  # Qwen2.5-0.5B's
 

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import CPU, Words
-from nanorl import Rollouts
+from nanorl import Learner, Rollouts, token_logprobs
 from nanorl.engine import parallel
 from nanorl.engine.batching import balance, map_rows
-from nanorl.learner import Learner
-from nanorl.logprobs import token_logprobs
 
 
 def main(rank: int, ranks: int, meeting: str, seed: int) -> None:

@@ -15,7 +15,6 @@ from torch import Tensor
 import nanorl
 from lessons import lab
 from lessons.worlds import Puzzles
-from nanorl.pretrained import Pretrained
 from nanorl.report import logs
 from nanorl.report.findings import findings
 from nanorl.tasks.evaluation import pass_at_k
@@ -49,8 +48,8 @@ def main(options: lab.Options) -> None:
             print(f"run {name}", *(f"  {alarm.evidence} {alarm.advice}" for alarm in alarms), sep="\n")
             results[f"alarms for run {name}"] = float(len(alarms))
         policies = {
-            "start": Pretrained(Path(scratch, "A", "start")).load(),
-            "after RL": Pretrained(Path(scratch, "A")).load(),
+            "start": nanorl.load(Path(scratch, "A", "start"), device="cpu").model,
+            "after RL": nanorl.load(Path(scratch, "A"), device="cpu").model,
         }
 
     questions, right = world.held_out[: 40 if options.short else 400], {}

@@ -36,7 +36,8 @@ def sampler_correction(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """min(pi_old / pi_sampler, cap). The two have the same weights, but in bf16 they round differently."""
     if not hp.importance_cap:
         return torch.ones_like(batch.old_logp)
-    return ratio(batch.old_logp, batch.sampler_logp).clamp(max=hp.importance_cap)
+    weight = ratio(batch.old_logp, batch.sampler_logp).clamp(max=hp.importance_cap)
+    return weight.where(batch.sampler_logp != 0, 1.0)  # 0 is an Episode that was made without its log-probs
 
 
 def token_mean(batch: Rollouts, hp: Hyperparameters) -> Tensor:

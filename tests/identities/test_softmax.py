@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nanorl import Hyperparameters
-from nanorl.logprobs import softmax_backward, softmax_forward
+from nanorl.engine.chunked_logits import softmax_backward, softmax_forward
 from nanorl.loop import weighted_loss
 from nanorl.losses.reinforce import REINFORCE
 from tests.identities.world import World, assert_equal, noise

@@ -15,7 +15,7 @@ from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
 from nanorl.run.algorithms import load_algorithm
 from nanorl.sampler import generate
-from tests.support import CPU, RL_ALGORITHMS, ROOT, batch_of, logits, random_model
+from tests.support import CPU, EXAMPLES, RL_ALGORITHMS, batch_of, logits, random_model
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +34,7 @@ def rollouts(source):
 def gradients(name, source, reference, tokens, **learning):
     """Those of every optimizer step of one batch, for the policy and the critic."""
     algorithm, seen = load_algorithm(name), []
-    settings = {key: value for key, value in algorithm.defaults.items() if hasattr(Hyperparameters, key)}
-    settings |= {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 12, "kl_coef": 0.1, "entropy_coef": 0.1}
+    settings = {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 12, "kl_coef": 0.1, "entropy_coef": 0.1}
 
     def learner(arch, weights):
         made = Learner(arch, weights, CPU, lr=0.0, max_grad_norm=0, **learning)
@@ -50,12 +49,12 @@ def gradients(name, source, reference, tokens, **learning):
     if algorithm.critic:
         arch = replace(source.arch, scalar_head=True)
         trainer.critic = learner(arch, lambda name: reference.weight(name)[: 1 if name == "head.weight" else None])
-    trainer.step(lambda: rollouts(source))
+    trainer.step(rollouts(source))
     assert min(gradient.norm() for gradient in seen) > 0.01
     return seen
 
 
-@pytest.mark.parametrize("name", [*RL_ALGORITHMS, "sft", str(ROOT / "examples" / "gspo.py")], ids=lambda n: n[-9:])
+@pytest.mark.parametrize("name", [*RL_ALGORITHMS, "sft", *EXAMPLES], ids=lambda n: n[-9:])
 def test_gradients_are_the_same_for_any_micro_batch(name, model, reference):
     whole = gradients(name, Pretrained(model), reference, 10**6)
     for tokens in (1, 30, 75):

@@ -49,7 +49,9 @@ CASES = {
     "tied groups": {"algo": "rloo", "reward": f"{REWARDS}:starts_odd", "kl_coef": 0, "entropy_coef": 0},
     "rejection": {"algo": "rejection", "kl_coef": 0, "entropy_coef": 0},
     "reward": {"algo": "reward", "reward": (), "kl_coef": 0, "entropy_coef": 0, "micro_batch_tokens": 30},
+    "own algorithm": {"algo": ROOT / "examples" / "high_entropy_tokens.py", "set": "top_share=0.5"},
     "reward model": {"algo": "ppo"},
+    "tiny model": {"model": None, "start_steps": 3, "steps": 1, "eval_greedy": False},  # one rank warms it up
     "tied": {},
     "held out": {},
 }
