@@ -84,17 +84,21 @@ class Collector:
         my_questions = [questions[i] for i in mine]
         my_places = [places[i] for i in mine]
         shares = parallel.gather(functools.partial(self._attempt, model, my_questions, my_places, seed, samples))
-        return [attempt for share in shares for attempt in share]
+        attempts = [attempt for share in shares for attempt in share]
+        for row, attempt in enumerate(attempts):
+            attempt.question = questions[row // samples]
+        return attempts
 
     def _attempt(
         self, model: Transformer, questions: list[Question], places: list[int], seed: str, samples: int
     ) -> list[Attempt]:
         with self.clock("sample"):
             attempts = self.sample(model, questions, [f"{seed}/{place}" for place in places], samples)
-        for attempt in attempts:
-            attempt.episode.group = places[attempt.episode.group]  # a number that no other group of the run has
         with self.clock("score"):
             self.score(attempts)
+        for attempt in attempts:
+            attempt.episode.group = places[attempt.episode.group]  # a number that no other group of the run has
+            del attempt.question  # every rank has it already, and it may hold objects that cannot be sent
         return attempts
 
     def sample(

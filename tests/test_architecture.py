@@ -1,39 +1,76 @@
-"""The library is laid out as docs/architecture.md says, and the README's line counts are current."""
+"""The library is laid out as docs/architecture.md says, and the README's reading path is true."""
 
 import ast
+import graphlib
 import re
+import sys
+from pathlib import Path
 
+import pytest
+
+import nanorl
+from nanorl.run.algorithms import BUILT_IN
+from tests.rewards import odd_share
 from tests.support import ROOT
 
 LIBRARY = ROOT / "nanorl"
+CORE = sorted(
+    path
+    for path in [*LIBRARY.glob("*.py"), *LIBRARY.glob("losses/*.py")]
+    if path.parent != LIBRARY or path.stem[0] != "_"
+)
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+READING_PATH = README.partition("## The reading path")[2].partition("\n## ")[0]
 
 
-def layers():
-    """Each module or package -> its row in the table of layers."""
-    table = (
-        (ROOT / "docs" / "architecture.md")
-        .read_text(encoding="utf-8")
-        .partition("## The layers")[2]
-        .partition("\n## ")[0]
-    )
-    rows = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    return {name: place for place, name in enumerate(re.findall(r"`(\w+)(?:\.py|/)`", "".join(rows)))}
+def file_of(module):
+    path = ROOT.joinpath(*module.split("."))
+    return next((file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
 
 
-def test_every_module_has_its_place_and_imports_only_from_those_before_it():
-    place = layers()
-    assert place.keys() == {path.stem for path in LIBRARY.iterdir() if path.stem[0] not in "_." and path.stem != "py"}
-    for path in LIBRARY.rglob("*.py"):
-        importer = path.relative_to(LIBRARY).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "nanorl" and importer in place:
-                for imported in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert place[imported] <= place[importer], f"{path} imports {imported}"
+def imports(path):
+    """The library's files that this one imports when it is loaded."""
+    found = set()
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "nanorl":
+            found |= {file_of(f"{node.module}.{alias.name}") or file_of(node.module) for alias in node.names}
+    return found
 
 
-def test_the_readme_counts_the_lines_of_the_reading_path():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    stated = {name: int(count) for name, count in re.findall(r"\]\(nanorl/([\w./]+)\) \| (\d+) \|", readme)}
-    files = {name: [LIBRARY / name] if name.endswith(".py") else (LIBRARY / name).glob("*.py") for name in stated}
+def test_imports_run_one_way_and_never_through_an_old_name():
+    graph = {path: imports(path) for path in LIBRARY.rglob("*.py")}
+    assert [path for path, imported in graph.items() if None in imported] == []
+    graphlib.TopologicalSorter(graph).prepare()  # it raises on a cycle
+
+
+@pytest.mark.parametrize("path", CORE, ids=lambda path: path.name)
+def test_the_core_reads_no_flags_opens_no_files_and_prints_nothing(path):
+    assert {file.parent.name for file in imports(path)} <= {"nanorl", "losses", "engine", "support"}
+    names = {node.id for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, ast.Name)}
+    assert not names & {"print", "say", "note", "warn", "open", "Path", "os", "sys", "Future"}
+
+
+def test_the_reading_path_is_the_whole_core_and_its_line_counts_are_current():
+    stated = {name: int(count) for name, count in re.findall(r"\]\(nanorl/([\w./]+)\) \| (\d+) \|", READING_PATH)}
+    files = {name: [LIBRARY / name] if name.endswith(".py") else [*(LIBRARY / name).glob("*.py")] for name in stated}
+    assert sorted(path for paths in files.values() for path in paths) == CORE
     counted = {name: sum(path.read_bytes().count(b"\n") for path in paths) for name, paths in files.items()}
-    assert stated == counted and f"{sum(counted.values()):,} lines" in readme
+    assert stated == counted and f"{sum(counted.values()):,} lines" in READING_PATH
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo", "dapo", "remax", "sft"])
+def test_the_readme_names_every_file_that_runs_between_a_prompt_and_a_weight_update(name, model):
+    policy, hp = nanorl.load(model, device="cpu"), nanorl.Hyperparameters(max_new_tokens=9, kl_coef=0.1)
+    source = nanorl.make_source(policy, [{"prompt": "a", "completion": "b"}], odd_share, hp, algo=name)
+    critic = policy.critic(1e-3) if BUILT_IN[name].critic else None
+    trainer = nanorl.Trainer(BUILT_IN[name], hp, policy.learner(1e-3), nanorl.load(model, device="cpu").model, critic)
+    called = set()
+    sys.setprofile(lambda frame, event, argument: called.add(frame.f_code.co_filename))
+    try:
+        trainer.step(source.collect(policy.model))
+    finally:
+        sys.setprofile(None)
+    ours = {Path(file) for file in called if Path(file).is_relative_to(LIBRARY)}
+    named = [LIBRARY / link for link in re.findall(r"\]\(nanorl/([\w./]+)\)", READING_PATH)]
+    assert LIBRARY / "learner.py" in ours
+    assert [path for path in ours if not any(path.is_relative_to(place) for place in named)] == []

@@ -1,0 +1,36 @@
+"""Today's code computes what the released code did."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.released.first_steps import CASES, START, jobs
+from tests.support import ROOT, metrics, resume, run, torchrun, train_without_curves
+
+RELEASED = json.loads((ROOT / "tests" / "fixtures" / "release-1.json").read_bytes())
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("released")
+    for settings in jobs(root / "1"):
+        train_without_curves(**settings)
+    run(*torchrun(3), "-m", "tests.ranks.jobs", json.dumps(jobs(root / "3"), default=str))
+    return root
+
+
+def assert_same_metrics(rows, released):
+    for row, expected in zip(rows, released, strict=True):
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=2e-5)
+
+
+@pytest.mark.parametrize("ranks", "13")
+@pytest.mark.parametrize("case", CASES)
+def test_every_algorithm_gives_the_released_metrics(case, ranks, runs):
+    assert_same_metrics(metrics(runs / ranks / case), RELEASED[case])
+
+
+def test_a_released_run_goes_on_as_it_would_have(tmp_path):
+    out = shutil.copytree(START.parent, tmp_path / "run")
+    assert_same_metrics(metrics(resume(out, steps=4))[3:], RELEASED["format-1 resumed"])
