@@ -50,7 +50,7 @@ def train(config: nanorl.Config) -> list[Point]:
             nanorl.train(replace(config, resume=(out / "config.json").is_file()))
     rows = [row for row in read_log(out / "metrics.jsonl") if "eval/accuracy" in row]
     return [
-        Point(config.task, config.algo, config.seed, row["step"], row.get("tokens/sampled_total", 0), *figures)
+        Point(config.task, str(config.algo), config.seed, row["step"], row.get("tokens/sampled_total", 0), *figures)
         for row in rows
         for figures in [(round(row["eval/accuracy"], 4), round(row["eval/length"], 2))]
     ]

@@ -2,6 +2,8 @@
 
 All three sources give the same `Rollouts`. For samples, the path is: the next questions of the stream, an
 environment for each episode, `play`, and then the reward functions.
+
+The stream is the data, shuffled and repeated for ever. A place is an index into it.
 """
 
 import functools
@@ -20,6 +22,7 @@ from nanorl.losses import Algorithm
 from nanorl.model import Transformer
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.sampler import Sampling, play
+from nanorl.support import checks
 from nanorl.support.clock import Clock
 
 if TYPE_CHECKING:
@@ -61,6 +64,76 @@ class Attempt:
     @property
     def turns(self) -> int:
         return 1 + (self.calls[-1].turn if self.calls else 0)
+
+
+@dataclass
+class Source:
+    """An endless supply of training batches."""
+
+    questions: Sequence[Question]
+    algorithm: Algorithm
+    hp: Hyperparameters
+    collector: "Collector"
+    device: torch.device
+    seed: int | str = 0
+    # Random numbers come from the seed and the place, so a checkpoint needs only these two counters.
+    cursor: int = 0  # the next place in the stream of questions
+    steps: int = 0  # batches collected so far
+    # What went into the last batch, for the metrics.
+    attempts: list[Attempt] = field(default_factory=list)  # with those of dropped groups
+    greedy_attempts: list[Attempt] = field(default_factory=list)
+
+    def collect(self, model: Transformer) -> Rollouts:
+        """The batch for the next training step."""
+        self.attempts, self.greedy_attempts = [], []
+        self.collector.scorer.progress.global_step = self.steps  # reward functions may read it
+        self.steps += 1
+        return fill_batch(self._rounds(model), self.algorithm, self.hp)
+
+    def _rounds(self, model: Transformer) -> Iterator[Rollouts]:
+        while True:
+            places = range(self.cursor, self.cursor + self.hp.prompts_per_step)
+            self.cursor = places.stop
+            batch = self.rollouts(model, stream(self.questions, self.seed, places), places)
+            yield replace(batch, step=self.steps, collected_with=checks.collection(self.algorithm, self.hp))
+
+    def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
+        """One group of rows for each question."""
+        raise NotImplementedError
+
+
+class Samples(Source):
+    """Reinforcement learning: the policy writes the completions, and the rewards judge them."""
+
+    def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
+        attempts = self.collector.attempt(model, questions, places, f"{self.seed}/train", self.hp.group_size)
+        self.attempts += attempts
+        batch = as_batch(attempts, self.device)
+        if not self.algorithm.greedy_baseline:
+            return batch
+        greedy = self.collector.greedy().attempt(model, questions, places, seed="")
+        self.greedy_attempts += greedy
+        greedy_score = as_batch(greedy, self.device).score  # [prompts]
+        return replace(batch, greedy_score=greedy_score.repeat_interleave(self.hp.group_size))
+
+
+class Demonstrations(Source):
+    """Supervised fine-tuning: the data supplies one completion for each question."""
+
+    def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
+        self.attempts = demonstrations(questions, places)
+        return as_batch(self.attempts, self.device)
+
+
+class Pairs(Source):
+    """Preference learning: the data supplies a group of two, the chosen completion and then the rejected one."""
+
+    def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
+        self.attempts = pairs(questions, places)
+        return as_batch(self.attempts, self.device)
+
+
+SOURCES = {"samples": Samples, "demonstrations": Demonstrations, "pairs": Pairs}
 
 
 @dataclass
@@ -131,76 +204,6 @@ class Collector:
         return replace(self, sampling=replace(self.sampling, temperature=0))
 
 
-@dataclass
-class Source:
-    """An endless supply of training batches."""
-
-    questions: Sequence[Question]
-    algorithm: Algorithm
-    hp: Hyperparameters
-    collector: Collector
-    device: torch.device
-    seed: int | str = 0
-    # No random generator has a state, so these two numbers are all that a checkpoint needs.
-    cursor: int = 0  # the next place in the stream of questions
-    steps: int = 0  # batches collected so far
-    # What went into the last batch, for the metrics.
-    attempts: list[Attempt] = field(default_factory=list)  # with those of dropped groups
-    greedy_attempts: list[Attempt] = field(default_factory=list)
-
-    def collect(self, policy: Transformer) -> Rollouts:
-        """The batch for the next training step."""
-        self.attempts, self.greedy_attempts = [], []
-        self.collector.scorer.progress.global_step = self.steps  # reward functions may read it
-        self.steps += 1
-        return fill_batch(self._rounds(policy), self.algorithm, self.hp)
-
-    def _rounds(self, policy: Transformer) -> Iterator[Rollouts]:
-        while True:
-            places = range(self.cursor, self.cursor + self.hp.prompts_per_step)
-            self.cursor = places.stop
-            batch = self.rollouts(policy, stream(self.questions, self.seed, places), places)
-            yield replace(batch, step=self.steps)
-
-    def rollouts(self, policy: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        """One group of rows for each question."""
-        raise NotImplementedError
-
-
-class Samples(Source):
-    """Reinforcement learning: the policy writes the completions, and the rewards judge them."""
-
-    def rollouts(self, policy: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        attempts = self.collector.attempt(policy, questions, places, f"{self.seed}/train", self.hp.group_size)
-        self.attempts += attempts
-        batch = as_batch(attempts, self.device)
-        if not self.algorithm.greedy_baseline:
-            return batch
-        greedy = self.collector.greedy().attempt(policy, questions, places, seed="")
-        self.greedy_attempts += greedy
-        greedy_score = as_batch(greedy, self.device).score  # [prompts]
-        return replace(batch, greedy_score=greedy_score.repeat_interleave(self.hp.group_size))
-
-
-class Demonstrations(Source):
-    """Supervised fine-tuning: the data supplies one completion for each question."""
-
-    def rollouts(self, policy: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        self.attempts = demonstrations(questions, places)
-        return as_batch(self.attempts, self.device)
-
-
-class Pairs(Source):
-    """Preference learning: the data supplies a group of two, the chosen completion and then the rejected one."""
-
-    def rollouts(self, policy: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        self.attempts = pairs(questions, places)
-        return as_batch(self.attempts, self.device)
-
-
-SOURCES = {"samples": Samples, "demonstrations": Demonstrations, "pairs": Pairs}
-
-
 def fill_batch(rounds: Iterable[Rollouts], algorithm: Algorithm, hp: Hyperparameters) -> Rollouts:
     """The first round of samples. If the algorithm drops groups, as DAPO does, further rounds fill their places.
 
@@ -211,7 +214,8 @@ def fill_batch(rounds: Iterable[Rollouts], algorithm: Algorithm, hp: Hyperparame
     for batch in rounds:
         if algorithm.keep is None:
             return batch
-        kept.append(batch[algorithm.keep(batch, hp).repeat_interleave(hp.group_size)])
+        wanted = checks.per_group(algorithm.keep(batch, hp), batch)  # [prompts]
+        kept.append(batch[wanted.repeat_interleave(hp.group_size)])
         if sum(part.groups for part in kept) >= hp.prompts_per_step or len(kept) > hp.max_refills:
             break
     return Rollouts.join(kept)[: hp.prompts_per_step * hp.group_size]

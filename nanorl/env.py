@@ -1,11 +1,11 @@
 """Environments: the other half of an episode.
 
-The environment shows a prompt. The policy writes an action, which is a run of tokens. The environment answers
+The environment shows a prompt. The policy writes an action, which is some tokens. The environment answers
 with an observation, or ends the episode. One action is one turn. All of this is in token ids, so that no sampled
 token is ever decoded and encoded again.
 
 A question is an environment with one turn, and tool use is one with several. Reward functions read whole batches
-of finished episodes, so collect.py calls them afterwards and adds their values to what the environment paid.
+of finished episodes, so collect.py calls them afterwards and adds their values to the environment's own rewards.
 """
 
 from collections.abc import Collection, Sequence
@@ -85,7 +85,7 @@ class ToolUse(OneTurn):
             return Step(truncated=True)
         results, reply = self.toolbox.run(calls, self.turn, self.tokens_left)
         self.calls += results
-        if not 0 < len(reply) < self.tokens_left:  # there is no room to read the reply and then answer
-            return Step(truncated=True)
         self.tokens_left -= len(reply)
+        if not reply or self.tokens_left < 1:  # there is nothing to read, or no room to answer afterwards
+            return Step(truncated=True)
         return Step(observation=reply)

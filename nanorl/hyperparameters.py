@@ -26,7 +26,7 @@ class Hyperparameters(RemembersGiven):
     kl_coef: float = setting(0.0, "weight of the KL to the starting model; 0 loads no reference", least=0)
     kl_in: Literal["reward", "loss"] = setting("reward", "where the KL term goes")
     kl_estimator: Literal["k1", "k2", "k3"] = setting("k1", "how the KL is estimated from sampled tokens")
-    kl_target: float = setting(0.0, "steer --kl-coef to this KL per completion; 0 keeps it fixed", least=0)
+    kl_target: float = setting(0.0, "adjust --kl-coef until the KL per completion is this; 0 is off", least=0)
     kl_horizon: int = setting(10_000, "completions over which --kl-target steers", least=1)
     entropy_coef: float = setting(0.0, "weight of the entropy bonus")
     importance_cap: float = setting(2.0, "cap on the sampler/trainer importance weight; 0 is off", least=0)
@@ -53,7 +53,7 @@ class Hyperparameters(RemembersGiven):
     max_refills: int = setting(9, "extra rounds that dynamic sampling may take in a step", least=0)
     overlong_mask: bool = setting(False, "leave truncated completions out of the loss")
     overlong_buffer: float = setting(
-        0.0, "the last share of --max-new-tokens, over which a penalty grows; 0 is off", least=0, most=1
+        0.0, "the last fraction of --max-new-tokens, in which length is penalised; 0 is off", least=0, most=1
     )
     overlong_penalty: float = setting(1.0, "that penalty at the length limit", least=0)
 

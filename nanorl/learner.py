@@ -12,6 +12,7 @@ from torch import Tensor
 from nanorl.engine import parallel
 from nanorl.engine.placement import Weights, build, recompute_activations
 from nanorl.model import Architecture, Transformer
+from nanorl.support.console import UserError
 
 
 class Learner:
@@ -32,6 +33,7 @@ class Learner:
         sharded: bool = False,  # each rank holds one piece of the weights (FSDP)
         offload: bool = False,  # the master weights and the optimizer stay in CPU memory
         recompute: bool = False,  # activation checkpointing
+        model: Transformer | None = None,  # one that has these weights already, to train in place of a copy
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -40,11 +42,16 @@ class Learner:
         self.lr = lr  # a schedule sets this before each step
         self.steps = 0
         self.sharded = sharded or offload
-        self._copy: Transformer | None = None
+        self._copy = model
         self._copy_is_stale = False
 
         master_dtype = torch.promote_types(dtype, torch.float32)
-        self.master = build(arch, weights, device, master_dtype, sharded=sharded, offload=offload, compute_dtype=dtype)
+        if model is not None and dtype == master_dtype:
+            self.master = model
+        else:
+            self.master = build(
+                arch, weights, device, master_dtype, sharded=sharded, offload=offload, compute_dtype=dtype
+            )
         if self.sharded:  # FSDP makes the rounded copy itself, one block at a time
             self.model = self.master
         else:
@@ -65,10 +72,17 @@ class Learner:
             self.optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
 
     def step(self, loss: Tensor) -> float:
-        """Clip and apply the gradient, unless it or the loss is not finite. Returns its norm before clipping."""
+        """Clip and apply the gradient, unless it or the loss is not finite. Returns its norm before clipping.
+
+        The caller has already run the backward pass. `loss` is only used to notice that it is not finite.
+        """
         for master, used in zip(self.master.parameters(), self.model.parameters(), strict=True):
             master.grad = used.grad
         gradients = [parallel.piece(p.grad) for p in self.master.parameters() if p.grad is not None]
+        if not gradients:
+            raise UserError(
+                "there is no gradient. Compute the loss from learner.model, and call loss.backward() first."
+            )
         norm = self._norm(gradients) if loss.isfinite() else math.nan
         if math.isfinite(norm):
             if self.max_grad_norm and norm > self.max_grad_norm:
@@ -80,6 +94,8 @@ class Learner:
         self.master.zero_grad()
         self.model.zero_grad()
         return norm
+
+    # The rest is for several ranks, bf16 and checkpoints. You can skip it on a first reading.
 
     def _norm(self, gradients: list[Tensor]) -> float:
         """Every rank gets the same total, so either all of them step or none does."""

@@ -19,7 +19,7 @@ def project(hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) 
     logits = precise(hidden @ weight.T)  # [n, vocab]
     logp = (logits / temperature).log_softmax(-1)
     entropy = -(logp.exp() * logp.clamp(min=-1e4)).sum(-1)  # without the clamp, 0 * -inf would be NaN
-    return logp.gather(-1, chosen[:, None])[:, 0], entropy
+    return logp.gather(-1, chosen[:, None])[:, 0].clone(), entropy  # FSDP must not be given a view
 
 
 def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0
 
 
 def token_values(critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
-    """V(the tokens before t). Like a baseline, it must not see the action that it is compared with."""
+    """The critic's estimate of the reward to come. It is made before token t is chosen, so it does not see it."""
     values = _at_parents(critic, batch, _scalar_head) - critic.arch.score_shift
     return _to_rows(values, batch)
 
@@ -44,7 +44,11 @@ def sequence_scores(reward_model: Transformer, batch: Rollouts) -> Tensor:  # [r
 
 
 def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Tensor], Any]) -> Any:
-    """The only shift by one in the library: token t was chosen from the hidden state of token t - 1, its parent."""
+    """The only shift by one in the library: token t was chosen from the hidden state of token t - 1, its parent.
+
+    `read` turns those hidden states into the result. It runs inside the model, because only there does FSDP hold
+    the whole output matrix.
+    """
     packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
     row, time = batch.acted.nonzero(as_tuple=True)
     parents = packing.index[row, time - 1]

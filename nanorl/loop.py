@@ -1,10 +1,11 @@
-"""One step of training, for every algorithm: from a scored batch to advantages, a loss, and a weight update.
+"""One step of training, for every algorithm: from a scored batch to advantages, a loss, and new weights.
 
-    batch = source.collect(policy)   # collect.py
-    trainer.step(batch)              # this file
+    batch = source.collect(model)   # collect.py
+    trainer.step(batch)             # this file
 
-It is written as if the whole batch went through the model at once. `map_rows(function, batch)` gives the result
-of `function(batch)`, but computes it one micro-batch at a time, and shares those between the ranks.
+A step learns from one batch, and an epoch is one pass over that batch. The batch is split into mini-batches, and
+each gives one update of the weights. Micro-batches only save memory: `_map_rows(function, batch)` has the result
+of `function(batch)`, but computes it a few rows at a time, and shares those between the ranks.
 """
 
 from collections.abc import Callable
@@ -23,8 +24,33 @@ from nanorl.logprobs import sequence_scores, token_logprobs, token_values
 from nanorl.losses import Algorithm, grpo, ppo, reinforce
 from nanorl.model import Transformer
 from nanorl.rollouts import Rollouts
+from nanorl.support import checks
 from nanorl.support.clock import Clock
-from nanorl.support.console import UserError
+
+
+def with_advantages(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Rollouts:
+    """From one score for each row, to a reward and an advantage for each token."""
+    reward = reinforce.on_last_action(batch.score.nan_to_num(0.0), batch.acted)
+    if hp.kl_coef and hp.kl_in == "reward":
+        reward = reward - ppo.kl_penalty(batch, hp)
+    batch = replace(batch, reward=reward, ignored=batch.score.isnan())  # no score is not a score of 0
+    if algorithm.shape:
+        batch = algorithm.shape(batch, hp)
+    if algorithm.critic:
+        batch = replace(batch, value_target=ppo.value_targets(batch, hp))
+    return replace(batch, advantage=algorithm.advantages(batch, hp))
+
+
+def weighted_loss(
+    algorithm: Algorithm, logp: Tensor, entropy: Tensor, batch: Rollouts, hp: Hyperparameters
+) -> Tensor:  # [rows, time]: the objective is the sum
+    loss = checks.per_token("token_loss", algorithm.token_loss(logp, batch, hp), batch)
+    loss = loss * ppo.sampler_correction(batch, hp)
+    if hp.kl_coef and hp.kl_in == "loss":
+        loss = loss + grpo.kl_loss(logp, batch, hp)
+    if hp.entropy_coef:
+        loss = loss - hp.entropy_coef * entropy
+    return batch.weight * loss
 
 
 class Update(NamedTuple):
@@ -61,7 +87,7 @@ class Trainer:
         self.steps += 1
         if not batch:
             return []
-        self._check_parts(batch)
+        checks.trainer_fits(self, batch)
         with self.clock("weigh"):
             batch = self.compute_advantages(replace(batch, step=self.steps))
             mini_batches = batch.split(self.hp.mini_batches)
@@ -70,7 +96,7 @@ class Trainer:
             for _ in range(self.hp.epochs):
                 epochs.append([self.update(mini_batch) for mini_batch in mini_batches])
         if self.hp.kl_target:
-            kl = sum(float((first.batch.old_logp - first.batch.ref_logp).sum()) for first in epochs[0])
+            kl = sum(float((update.batch.old_logp - update.batch.ref_logp).sum()) for update in epochs[0])
             self.hp = replace(self.hp, kl_coef=ppo.adapted_kl_coef(kl / len(batch), len(batch), self.hp))
         return epochs
 
@@ -80,19 +106,19 @@ class Trainer:
         if self.needs_old_logp:
             logp, entropy = self._record(partial(forward, self.policy.model, self.hp), batch).unbind(-1)
             batch = replace(batch, old_logp=logp, recorded_entropy=entropy)
-        else:  # equal up to rounding. The update then puts its own in their place.
-            batch = replace(batch, old_logp=batch.sampler_logp)
         if self.reference is not None:
             ref_logp, _ = self._record(partial(forward, self.reference, self.hp), batch).unbind(-1)
             batch = replace(batch, ref_logp=ref_logp)
         if self.critic is not None:
             batch = replace(batch, old_value=self._record(partial(token_values, self.critic.model), batch))
-        return with_advantages(self.algorithm, batch, self.hp)
+        batch = with_advantages(self.algorithm, batch, self.hp)
+        checks.per_token("shaped reward", batch.reward, batch)
+        return replace(batch, advantage=checks.per_token("advantages", batch.advantage, batch))
 
     def update(self, batch: Rollouts) -> Update:
         """One optimizer step. The loss weights are set before the batch is cut up, so no cut changes the gradient."""
-        batch = replace(batch, weight=self.algorithm.weights(batch, self.hp))
-        # A separate pass for old log-probs had every row in its place, and the update must make the same cuts.
+        batch = replace(batch, weight=checks.per_token("weights", self.algorithm.weights(batch, self.hp), batch))
+        # If the old log-probs had their own pass, skip no rows: other micro-batches would round differently.
         idle = None if self.needs_old_logp else idle_rows(self.algorithm, batch, self.hp)
         logp, entropy, loss = self._map_rows(self._policy_backward, batch, no_grad=idle).unbind(-1)
         grad_norm = self.policy.step(loss.sum())
@@ -104,6 +130,7 @@ class Trainer:
         return update._replace(value_loss=float(value_loss), value_grad_norm=self.critic.step(value_loss))
 
     def _policy_backward(self, batch: Rollouts) -> Tensor:  # [rows, time, 3]
+        """Add these rows' gradient to the policy's. The results are stacked, since `_map_rows` joins one tensor."""
         logp, entropy = forward(self.policy.model, self.hp, batch).unbind(-1)
         batch = self._with_old_policy(batch, logp, entropy)
         loss = weighted_loss(self.algorithm, logp, entropy, batch, self.hp)
@@ -116,8 +143,8 @@ class Trainer:
         (self.hp.value_coef * loss.sum()).backward()
         return loss
 
-    # Where old log-probs come from. Always from the trainer, since in bf16 the sampler rounds differently enough
-    # to trip the clip. With a single update they are that update's own log-probs, detached, and cost nothing.
+    # Where the loss's old log-probs come from. Always from the trainer: in bf16 the sampler's differ enough to
+    # trip the clip. With a single update they are that update's own log-probs, detached, and cost nothing.
 
     @property
     def needs_old_logp(self) -> bool:
@@ -138,20 +165,9 @@ class Trainer:
     def _map_rows(
         self, function: Callable[[Rollouts], Tensor], batch: Rollouts, no_grad: Tensor | None = None
     ) -> Tensor:
-        together = len(batch) // batch.groups if self.algorithm.keeps_groups_whole else 1
+        together = batch.by_group(batch.score).shape[1] if self.algorithm.keeps_groups_whole else 1
         alone = not self.policy.sharded
         return batching.map_rows(function, batch, self.hp.micro_batch_tokens, no_grad, together, alone)
-
-    def _check_parts(self, batch: Rollouts) -> None:
-        """Without these, training would go on with zeros in their place."""
-        if self.reference is None and (self.hp.kl_coef or self.algorithm.reference):
-            raise UserError("this algorithm or its KL term needs a reference model. Give Trainer a `reference`.")
-        if self.critic is None and self.algorithm.critic:
-            raise UserError("this algorithm needs a critic. Give Trainer a `critic`.")
-        if self.algorithm.scalar_head != self.policy.model.arch.scalar_head:
-            raise UserError("the algorithm and the model differ in `scalar_head`: only one is for a reward model.")
-        if self.algorithm.compares_in_group and batch.groups == len(batch):
-            raise UserError("this algorithm compares the answers to one prompt, but each prompt has only one.")
 
 
 def forward(model: Transformer, hp: Hyperparameters, batch: Rollouts) -> Tensor:  # [rows, time, 2]
@@ -163,30 +179,6 @@ def forward(model: Transformer, hp: Hyperparameters, batch: Rollouts) -> Tensor:
     if not hp.entropy_coef:  # then it is only a metric, and needs no backward pass
         entropy = entropy.detach()
     return torch.stack([logp, entropy], dim=-1)
-
-
-def with_advantages(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Rollouts:
-    """From one score for each row, to a reward and an advantage for each token."""
-    reward = reinforce.on_last_action(batch.score.nan_to_num(0.0), batch.acted)
-    if hp.kl_coef and hp.kl_in == "reward":
-        reward = reward - ppo.kl_penalty(batch, hp)
-    batch = replace(batch, reward=reward, ignored=batch.score.isnan())  # no score is not a score of 0
-    if algorithm.shape:
-        batch = algorithm.shape(batch, hp)
-    if algorithm.critic:
-        batch = replace(batch, value_target=ppo.value_targets(batch, hp))
-    return replace(batch, advantage=algorithm.advantages(batch, hp))
-
-
-def weighted_loss(
-    algorithm: Algorithm, logp: Tensor, entropy: Tensor, batch: Rollouts, hp: Hyperparameters
-) -> Tensor:  # [rows, time]: the objective is the sum
-    loss = algorithm.token_loss(logp, batch, hp) * ppo.sampler_correction(batch, hp)
-    if hp.kl_coef and hp.kl_in == "loss":
-        loss = loss + grpo.kl_loss(logp, batch, hp)
-    if hp.entropy_coef:
-        loss = loss - hp.entropy_coef * entropy
-    return batch.weight * loss
 
 
 def idle_rows(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Tensor | None:  # [rows]

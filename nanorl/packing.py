@@ -5,6 +5,7 @@ The rows of a group start with the same prompt, so only the first of them sends 
     rows   P Q a b        flat   P Q a b c        index   0 1 2 3
            P Q c .                                        0 1 4 .
 
+Here P Q is the prompt, a b and c are two completions, and . is padding.
 Matrix products then see each real token once. Attention alone needs the rows, and gathers them by `index`.
 """
 
@@ -25,7 +26,8 @@ class Packing:
         """Pack the first `length` [rows] tokens of each row."""
         time = torch.arange(int(length.max()), device=length.device)
         is_leader = batch.starts_group  # [rows]
-        leader = is_leader.nonzero()[:, 0][is_leader.cumsum(0) - 1]  # [rows]: the first row of this row's group
+        group_of_row = is_leader.cumsum(0) - 1
+        leader = is_leader.nonzero()[group_of_row, 0]  # [rows]: the first row of this row's group
         borrowed = (time < batch.prompt_length[:, None]) & ~is_leader[:, None]  # [rows, time]
         own = (time < length[:, None]) & ~borrowed
         index = own.flatten().cumsum(0).view_as(own) - 1

@@ -1,7 +1,7 @@
 """The one batch type. A row is a prompt, then its completion, then padding.
 
 In every [rows, time] tensor, position t describes token t: its log-prob, its reward, its advantage.
-A group is a run of neighbouring rows that answer the same prompt.
+A group is consecutive rows with the same prompt.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Episode:
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
     finished: bool = False  # it reached its own end, and was not cut off by a limit
     told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
-    reward: float | None = None  # the sum of what the environment paid, if it paid anything
+    reward: float | None = None  # the sum of the environment's rewards, if it gave any
 
     @property
     def acted(self) -> list[bool]:
@@ -56,10 +56,11 @@ class Rollouts:
     score: Tensor  # [rows]: the episode's total reward; NaN where no reward applied
     greedy_score: Tensor  # [rows]: the score of the greedy answer to this row's prompt (ReMax)
     step: int = 0  # the training step that this batch is for, counted from 1
+    collected_with: dict[str, Any] | None = None  # the source's settings, which the trainer checks against its own
     # Filled in by loop.py. The old policy is the policy as it was before this batch's updates.
     ignored: Tensor  # [rows]: this row stays out of the loss
-    reward: Tensor  # [rows, time]: the score on the last action, less any penalties
-    old_logp: Tensor  # [rows, time]: under the old policy
+    reward: Tensor  # [rows, time]: the score, placed on the policy's last token, minus any penalties
+    old_logp: Tensor  # [rows, time]: under the old policy; the sampler's, until the trainer has its own
     recorded_entropy: Tensor | None = None  # read it as `old_entropy`
     ref_logp: Tensor  # [rows, time]: under the reference model
     old_value: Tensor  # [rows, time]: what the critic expected just before this token was chosen
@@ -73,12 +74,13 @@ class Rollouts:
         lengths = [len(e.prompt) + len(e.completion) for e in episodes]
         time = max(lengths)
         logp = _padded([[0.0] * len(e.prompt) + e.logp for e in episodes], time, dtype, device)
-        per_token = ("reward", "old_logp", "ref_logp", "old_value", "value_target", "advantage", "weight")
+        per_token = ("reward", "ref_logp", "old_value", "value_target", "advantage", "weight")
         zeros: dict[str, Any] = {name: torch.zeros_like(logp) for name in per_token}
         return Rollouts(
             tokens=_padded([e.prompt + e.completion for e in episodes], time, torch.long, device),
             acted=_padded([[False] * len(e.prompt) + e.acted for e in episodes], time, torch.bool, device),
             sampler_logp=logp,
+            old_logp=logp.clone(),
             prompt_length=torch.tensor([len(e.prompt) for e in episodes], device=device),
             length=torch.tensor(lengths, device=device),
             finished=torch.tensor([e.finished for e in episodes], device=device),
@@ -117,7 +119,10 @@ class Rollouts:
     @property
     def old_entropy(self) -> Tensor:  # [rows, time]: how unsure the old policy was when it chose this token
         if self.recorded_entropy is None:
-            raise UserError("to read batch.old_entropy before the loss, an Algorithm must set needs_entropy=True.")
+            raise UserError(
+                "to read batch.old_entropy before the loss, an Algorithm must set needs_entropy=True. "
+                "`keep` runs before the trainer, and can never read it."
+            )
         return self.recorded_entropy
 
     @property

@@ -77,9 +77,9 @@ def generate(
     """`samples` completions of each prompt, in order. Each ends with one of the `stop_ids`, or at the limit."""
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, **scheduling)
     groups = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
-    if respond:
-        return play(model, with_replies(groups, respond, max_new_tokens), seeds, sampling)
-    return play(model, groups, seeds, sampling)
+    return play(
+        model, with_replies(groups, respond, max_new_tokens) if respond else groups, seeds[: len(groups)], sampling
+    )
 
 
 @torch.inference_mode()
@@ -110,12 +110,13 @@ def play(
 
 
 def sample_turn(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
-    """Each row writes until its turn ends or its tokens run out: prefill, then draw and decode in turns."""
+    """Each row writes until its turn ends or its tokens run out: prefill once, then repeat: draw, decode."""
     device = model.norm.weight.device
     longest_prompt = max(len(row.episode.prompt) for row in rows)
     cache = KVCache(model, len(rows), longest_prompt + sampling.max_new_tokens)
     logits = cache.prefill([row.episode for row in rows])  # [rows, vocab]
     while True:
+        # These lie in (0, 1], so a token with a probability of 0 is never drawn.
         uniform = torch.tensor([1 - row.random.random() for row in rows], device=device)
         tokens, logps = draw(logits, uniform, sampling.temperature, sampling.top_k, sampling.top_p)
         for row, token, logp in zip(rows, tokens.tolist(), logps.tolist(), strict=True):
@@ -141,8 +142,10 @@ def draw(
         p = logp.exp()
         if top_k or top_p < 1:
             ranked, order = p.sort(dim=-1, descending=True, stable=True)
-            ranked[:, top_k or p.shape[-1] :] = 0
-            ranked.masked_fill_(ranked.cumsum(-1) - ranked >= top_p * ranked.sum(-1, keepdim=True), 0)
+            if top_k:
+                ranked[:, top_k:] = 0
+            mass_before = ranked.cumsum(-1) - ranked
+            ranked.masked_fill_(mass_before >= top_p * ranked.sum(-1, keepdim=True), 0)
             p = p.scatter(-1, order, ranked)
         # Lay the probabilities end to end, and see which one a uniform number in (0, 1] lands in.
         edges = p.cumsum(-1)

@@ -3,7 +3,7 @@
 import copy
 import pickle
 import shlex
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
 import pytest
 
@@ -50,10 +50,24 @@ def test_a_copy_remembers_what_was_chosen():
         assert replace(twin, algo="dapo") == Config(algo="dapo", lr=0.5) and hash(twin) == hash(config)
 
 
+def test_a_subclass_and_vars_keep_their_values():
+    @dataclass(frozen=True)
+    class Mine(Hyperparameters):
+        own: float = 0.1
+        clip_high: float = 0.5
+
+    hp = GRPO.with_defaults(Mine(0.9))
+    assert (hp.own, hp.clip_high, hp.mini_batches) == (0.9, 0.5, 4)
+    assert GRPO.with_defaults(Hyperparameters(**vars(Hyperparameters()) | {"epochs": 3})).epochs == 3
+    assert Config(**vars(Config()) | {"steps": 5}).steps == 5
+    assert GRPO.with_defaults(Hyperparameters(kl_estimator="k1")).kl_in == "reward"  # as a loss it would do nothing
+
+
 def test_a_resumed_config_can_start_a_new_run_with_the_same_settings(model, tmp_path):
     saved = Config(out=train(model, tmp_path, algo="dapo"), resume=True)
     fresh = replace(saved, resume=False, out="another")
     assert (fresh.algo, fresh.lr, fresh.steps, fresh.reward) == ("dapo", 1e-3, 3, saved.reward)
+    assert replace(fresh, algo="grpo").clip_high == 0.2
 
 
 def test_a_trainer_takes_its_algorithms_defaults_for_what_was_not_given():

@@ -19,7 +19,19 @@ from nanorl.losses.sft import SFT
 from nanorl.run.algorithms import BUILT_IN, load_algorithm
 from nanorl.run.cli import main
 from nanorl.support.files import read_json
-from tests.support import CPU, QUICK, ROOT, assert_identical_runs, flags, metrics, resume, train, vowel_pairs
+from tests.support import (
+    CPU,
+    QUICK,
+    ROOT,
+    assert_identical_runs,
+    flags,
+    metrics,
+    resume,
+    run,
+    torchrun,
+    train,
+    vowel_pairs,
+)
 
 HIGH_ENTROPY = ROOT / "examples" / "high_entropy_tokens.py"
 
@@ -83,7 +95,7 @@ def test_a_loss_with_a_term_of_its_own_keeps_its_gradient_in_tied_groups(wrap, m
 
 @pytest.mark.parametrize("tokens", [12, 1000])
 def test_the_example_trains_on_the_fifth_of_the_whole_batch_with_the_highest_entropy(tokens, model):
-    net, batch = nanorl.load(model, device="cpu").model, scored_batch(model, [0, 1, 2, 3, 3, 1, 0, 0])
+    net, batch = nanorl.load(model, device="cpu").model, scored_batch(model, [0, 1, 2, 3, 4, 1, 0, 0])
     logp, entropy = token_logprobs(net, batch)
     ranked = entropy[batch.acted].sort(descending=True).values
     chosen = batch.acted & (entropy >= ranked[math.ceil(len(ranked) / 5) - 1])
@@ -172,19 +184,65 @@ def test_what_is_read_without_being_declared_is_right_or_an_error(model, tmp_pat
         train(model, tmp_path, algo=replace(GRPO, metrics=lambda logp, batch, hp: {"all": logp}))
 
 
-def test_an_error_in_the_middle_of_a_step_saves_no_half_updated_weights(model, tmp_path):
+@pytest.mark.parametrize(("failing_update", "saved"), [(1, 2), (2, 0)])
+def test_an_error_within_a_step_saves_the_run_unless_the_weights_have_moved(failing_update, saved, model, tmp_path):
     calls = []
 
     def loss(logp, batch, hp):
         calls.append(batch.step)
-        if calls.count(3) == 2:  # the step's first mini-batch has already moved the weights
+        if batch.step == 3 and calls.count(3) == failing_update:
             raise UserError("enough.")
         return GRPO.token_loss(logp, batch, hp)
 
-    with pytest.raises(UserError, match="enough.\nThe run is saved as of step 0"):
+    with pytest.raises(UserError, match=f"enough.\nThe run is saved as of step {saved}"):
         train(model, tmp_path / "a", algo=replace(GRPO, token_loss=loss))
     again = train(model, tmp_path / "a", algo=replace(GRPO, token_loss=loss), resume=True)
     assert_identical_runs(again, train(model, tmp_path / "b"))
+
+
+def test_an_error_in_one_ranks_loss_reaches_the_user(model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import dataclasses, os, nanorl\nfrom nanorl.losses.grpo import GRPO\n"
+        "def loss(logp, batch, hp):\n"
+        "    if os.environ['RANK'] == '1' and batch.step == 2:\n        raise nanorl.UserError('only here.')\n"
+        "    return GRPO.token_loss(logp, batch, hp)\n"
+        "ALGORITHM = dataclasses.replace(GRPO, token_loss=loss)\n"
+    )
+    words = flags(**QUICK, model=model, algo=tmp_path / "mine.py", out=tmp_path / "run")
+    said = run(*torchrun(2), "train.py", *words, status=1).stderr
+    assert "error: only here." in said and "view tensor" not in said
+
+
+@pytest.mark.parametrize(
+    ("part", "said"),
+    [
+        ({"advantages": lambda batch, hp: batch.score}, "advantages must be a tensor"),
+        ({"weights": lambda batch, hp: 0.1}, "weights must be a tensor"),
+        ({"token_loss": lambda logp, batch, hp: logp.mean()}, "token_loss must be a tensor"),
+        ({"token_loss": lambda logp, batch, hp: logp.detach()}, "there is no gradient"),
+        ({"shape": lambda batch, hp: replace(batch, reward=batch.reward.sum(-1))}, "shaped reward must be a tensor"),
+        ({"keep": lambda batch, hp: torch.ones(batch.groups).long()}, "keep must be a tensor of 4 bools"),
+    ],
+)
+def test_a_part_that_returns_the_wrong_shape_is_named(part, said, model, tmp_path):
+    with pytest.raises(UserError, match=said):
+        train(model, tmp_path, algo=replace(GRPO, **part))
+
+
+def test_sft_with_parts_that_may_read_rewards_samples_as_it_did_and_warns_unless_it_names_its_source(capsys):
+    for part in (
+        {"advantages": lambda batch, hp: batch.per_token(batch.score.exp())},
+        {"shape": lambda batch, hp: batch},
+    ):
+        for named, source in [
+            (None, "its own samples"),
+            ("samples", "its own samples"),
+            ("demonstrations", "the data"),
+        ]:
+            algorithm = replace(replace(SFT, **part, **({"source": named} if named else {})), settings={})
+            nanorl.train(Config(algo=algorithm, dry_run=True, eval_problems=1))
+            said = capsys.readouterr()
+            assert f"steps on {source}" in said.out and ("is made from SFT" in said.err) == (named is None)
 
 
 def test_pairs_and_a_reference_are_all_that_a_preference_loss_for_a_policy_needs(model, tmp_path):

@@ -209,6 +209,7 @@ def test_generate_gives_what_sample_py_gives_and_takes_its_settings(tmp_path, ca
     for prompts, settings, said in [
         (["a" * 5000], {}, "the model reads 4096 tokens"),
         ([""], {}, "empty prompt"),
+        (forms[1], {}, "put one conversation in a list"),
         (["a"], {"temprature": 0}, "Did you mean temperature"),
         (["a"], {"temperature": -1}, "must be at least 0"),
     ]:
@@ -273,6 +274,39 @@ def test_a_trainer_refuses_to_go_on_without_a_part(algorithm, settings, said, mo
         trainer.step(Rollouts.of([Episode([1], completion=[3]), Episode([2], completion=[3])], CPU))
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "said"),
+    [
+        ("sft", {}, "source samples, and the trainer needs demonstrations"),
+        ("remax", {}, "greedy baseline"),
+        ("dapo", {}, "group filter"),
+        ("grpo", {"temperature": 0.5}, "temperature 1.0, and the trainer needs 0.5"),
+        ("grpo", {"kl_coef": 0.1}, "the very model that learns"),
+        ("grpo", {"kl_in": "Loss"}, "must be one of reward, loss"),
+        ("grpo", {"epochs": 0}, "at least 1"),
+    ],
+)
+def test_a_trainer_that_does_not_fit_its_batch_is_refused(name, settings, said, model):
+    policy = nanorl.load(model, device="cpu")
+    source = nanorl.make_source(policy, ROWS, rewards.odd_share, Hyperparameters(max_new_tokens=4), algo="grpo")
+    trainer = Trainer(BUILT_IN[name], Hyperparameters(**settings), policy.learner(0.0), reference=policy.model)
+    with pytest.raises(UserError, match=said):
+        trainer.step(source.collect(policy.model))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_learner_trains_the_policys_own_model_and_needs_a_backward_pass(dtype, model):
+    policy = nanorl.load(model, dtype=dtype, device="cpu")
+    net, before = policy.model, policy.model.norm.weight.clone()
+    learner = policy.learner(0.1)
+    loss = net.norm.weight.sum()
+    with pytest.raises(UserError, match="loss.backward"):
+        learner.step(loss)
+    loss.backward()
+    learner.step(loss)
+    assert policy.model is net and (net.norm.weight < before).all()
+
+
 @pytest.mark.parametrize("second", [[4, 5, 6], [1, 2], [1, 2, 3, 0], [9] * 7])
 def test_episodes_with_different_prompts_never_share_one(second, model):
     net = nanorl.load(model, device="cpu").model
@@ -297,9 +331,9 @@ def test_the_minimal_examples_first_gradient_is_train_pys(tmp_path, monkeypatch)
 
     make_learner, make_source, seen = nanorl.Policy.learner, nanorl.make_source, {}
 
-    def source(policy, prompts, reward, hp):
+    def source(policy, prompts, reward, hp, algo):
         seen.update(prompts=prompts, hp=hp, start=policy.save(tmp_path / "start"))
-        return make_source(policy, prompts, reward, hp)
+        return make_source(policy, prompts, reward, hp, algo=algo)
 
     def learner(policy, *arguments, **adamw):
         def step(loss):
@@ -359,7 +393,7 @@ def test_the_examples_and_the_lessons_loop_use_only_public_names(path):
             names = {alias.name for alias in node.names}
             assert node.module.startswith("nanorl.losses") or (node.module == "nanorl" and names <= {*nanorl.__all__})
         if isinstance(node, ast.Attribute):
-            assert not node.attr.startswith("_") or ast.unparse(node.value) == "self"
+            assert not node.attr.startswith("_") or ast.unparse(node.value) in ("self", "super()")
             assert ast.unparse(node.value) != "nanorl" or node.attr in nanorl.__all__
 
 

@@ -24,6 +24,8 @@ from nanorl.sampler import KVCache, Row, Sampling
 from nanorl.support import signals
 from nanorl.support.respond import Responding
 
+_LONGEST_PLAIN = 256  # new tokens. The plain loop cannot stop half-way for a Ctrl-C, so it only gets quick work.
+
 
 def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
     """The plain loop is as good for a small model on a CPU, if all rows fit and nothing has to be waited for."""
@@ -31,7 +33,8 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
         return False
     is_small = model.norm.weight.is_cpu and model.arch.width < SMALL_WIDTH and len(rows) <= sampling.max_rows
     must_wait = any(row.env.slow or isinstance(row.env, Responding) for row in rows)
-    return not is_small or must_wait or sampling.on_token is not None
+    is_long = sampling.max_new_tokens > _LONGEST_PLAIN
+    return not is_small or is_long or must_wait or sampling.on_token is not None
 
 
 def play(model: Transformer, rows: list[Row], sampling: Sampling) -> list[Episode]:

@@ -1,18 +1,17 @@
-"""The ladder: reinforce.py, ppo.py, grpo.py, dapo.py. Each holds what its paper changed in the one before.
+"""Read these in order: reinforce.py, ppo.py, grpo.py, dapo.py. Each file holds only what its paper changed.
 
 Every objective is sum(weight * token_loss), so an algorithm is three functions, and a list of what it needs.
 """
 
-import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.rollouts import Rollouts
-from nanorl.support.settings import declared_settings, default_of
+from nanorl.support import declarations
 
 _TokenLoss = TypeVar("_TokenLoss", bound=Callable[[Tensor, Rollouts, Hyperparameters], Tensor])
 
@@ -28,7 +27,7 @@ class Algorithm:
 
     # Optional parts.
     shape: Callable[[Rollouts, Hyperparameters], Rollouts] | None = None  # changes `reward` or `ignored`
-    keep: Callable[[Rollouts, Hyperparameters], Tensor] | None = None  # [prompts]: the others are sampled again
+    keep: Callable[[Rollouts, Hyperparameters], Tensor] | None = None  # [prompts]: new prompts replace the others
     metrics: Callable[[Tensor, Rollouts, Hyperparameters], Mapping[str, Any]] | None = None  # logged as algo/NAME
 
     # What it needs.
@@ -46,24 +45,11 @@ class Algorithm:
     settings: Mapping[str, Any] = field(default_factory=dict)  # its own, with their defaults. Read as hp.set[NAME].
 
     def __post_init__(self) -> None:
-        # These parts choose among scored rows, and only samples have scores. So SFT with one of them is
-        # rejection sampling.
-        if self.source == "demonstrations" and (self.shape or self.keep or self.compares_in_group):
-            object.__setattr__(self, "source", "samples")
+        vars(self)["source"] = declarations.source_of(self)  # it checks the one that `replace` has passed on
 
     def with_defaults(self, hp: Hyperparameters) -> Hyperparameters:
         """`hp`, with this algorithm's default for each setting that the user did not give."""
-        chosen = hp._settled()
-        values = {}
-        for setting in fields(hp):
-            if setting.name not in chosen:
-                values[setting.name] = self.defaults.get(setting.name, default_of(setting))
-        values["set"] = declared_settings(self.settings, chosen.get("set", {}))
-        if self.source != "samples":  # there is no sampler, so nothing to match and nothing to correct for
-            values |= {"temperature": 1.0, "importance_cap": 0.0, "group_size": 2 if self.source == "pairs" else 1}
-        completed = copy.copy(hp)
-        vars(completed).update(values)
-        return completed
+        return declarations.with_defaults(self, hp)
 
     @property
     def keeps_groups_whole(self) -> bool:

@@ -41,13 +41,20 @@ def kl_loss(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
     return hp.kl_coef * ESTIMATORS[hp.kl_estimator](logp, batch.ref_logp)
 
 
+def grpo_advantages(batch: Rollouts, hp: Hyperparameters) -> Tensor:
+    """Every token of a completion gets the completion's advantage."""
+    return batch.per_token(group_advantages(batch.total_reward()))
+
+
+def dr_grpo_advantages(batch: Rollouts, hp: Hyperparameters) -> Tensor:
+    return batch.per_token(centred(batch.total_reward()))
+
+
 GRPO = Algorithm(
-    advantages=lambda batch, hp: batch.per_token(group_advantages(batch.total_reward())),
+    advantages=grpo_advantages,
     weights=sequence_mean,
     token_loss=clipped_loss,
     compares_in_group=True,
     defaults={**CLIP_DEFAULTS, "epochs": 1, "mini_batches": 4, "kl_in": "loss", "kl_estimator": "k3"},
 )
-DR_GRPO = replace(
-    GRPO, advantages=lambda batch, hp: batch.per_token(centred(batch.total_reward())), weights=constant_mean
-)
+DR_GRPO = replace(GRPO, advantages=dr_grpo_advantages, weights=constant_mean)

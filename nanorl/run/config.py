@@ -12,7 +12,7 @@ from nanorl.run.paths import with_full_paths
 from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described, resumed
 from nanorl.support.console import UserError, flag
-from nanorl.support.given import given
+from nanorl.support.given import chosen_among, given, remember
 from nanorl.support.settings import checked, declared_settings, defaults_of, path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.python_rows import PythonRows, path_or_rows
@@ -91,14 +91,15 @@ class Config(TaskSettings, Hyperparameters):
     quiet: bool = setting(False, "no progress bar and no sample answers")
 
     def __init__(self, **settings: Any) -> None:
-        # Under dataclasses.replace, `settings` also holds the old Config's defaults. `given` leaves those out.
-        chosen = with_full_paths(checked(Config, given(self)), Path.cwd())
+        # Under dataclasses.replace, `settings` also holds the old Config's defaults. They must not count as chosen.
+        chosen = with_full_paths(checked(Config, chosen_among(settings)), Path.cwd())
         if chosen.get("resume"):
-            values = chosen = resumed(Config, chosen)
+            values, chosen = resumed(Config, chosen)
         else:
             values = _with_defaults(chosen)
         values["set"] = declared_settings(load_algorithm(values["algo"]).settings, values["set"])
-        vars(self).update(values, _given=chosen)
+        vars(self).update(values)
+        remember(self, chosen)
         self._check_together()
 
     def hyperparameters(self) -> Hyperparameters:

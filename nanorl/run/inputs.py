@@ -20,6 +20,7 @@ from nanorl.run.config import Config, values_of
 from nanorl.run.saved_settings import described, python_objects
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, brief, printable, say, warn
+from nanorl.support.declarations import warn_if_source_is_presumed
 from nanorl.support.flags import as_flags
 from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
@@ -139,12 +140,15 @@ def _show_settings(config: Config) -> None:
     chosen = {} if config.resume else given(config)
     objects = python_objects(values)
     shown = {name: value for name, value in values.items() if value != defaults[name] or name in chosen}
+    if shown.get("tools") == ():  # given from Python, in place of a task's tools
+        shown["tools"] = "none"
     say("settings: " + as_flags({name: shown[name] for name in shown if name not in (*objects, "dry_run")}))
     if objects:
         say(f"from Python, and so without a flag: {', '.join(objects)}")
 
 
 def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained: Pretrained) -> None:
+    warn_if_source_is_presumed(algorithm)
     has_no_ratio = algorithm.token_loss is score_function_loss and algorithm.advantages is not unit_advantages
     if has_no_ratio and algorithm.source == "samples" and config.epochs * config.mini_batches > 1:
         algo = described(config.algo)

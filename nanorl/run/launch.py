@@ -20,6 +20,7 @@ from nanorl.run.saved_settings import described, python_objects
 from nanorl.run.steps import Run
 from nanorl.support.console import TrainingStopped, UserError, brief, say, speaks, warn
 from nanorl.support.files import write_json
+from nanorl.support.given import given
 from nanorl.support.user_code import blamed_on
 from nanorl.support.version import __version__
 from nanorl.tasks.catalog import load_task
@@ -112,6 +113,7 @@ def _claim(inputs: Inputs, stack: ExitStack) -> Path:
         "fingerprints": fingerprints,
         "began": inputs.pretrained.tokenizer.today.isoformat(timespec="seconds"),
         "settings": {name: described(value) for name, value in values.items()},
+        "given": sorted(given(config).keys() - {"resume"}),
         "python_objects": python_objects(values),
     }
     write_json(out / "config.json", saved)

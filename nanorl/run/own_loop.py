@@ -11,15 +11,14 @@ from typing import Any
 from nanorl.collect import SOURCES, Source
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses import Algorithm
-from nanorl.losses.grpo import GRPO
 from nanorl.pretrained import Pretrained
 from nanorl.run import setup, tiny
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.policy import Policy
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, warn
-from nanorl.support.given import given
-from nanorl.support.settings import checked
+from nanorl.support.declarations import warn_if_source_is_presumed
+from nanorl.support.settings import checked, defaults_of
 from nanorl.tasks import catalog
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import path_or_rows
@@ -72,7 +71,7 @@ def make_source(
     reward: Any = (),
     hp: Hyperparameters | None = None,
     *,
-    algo: str | Algorithm = GRPO,
+    algo: str | Algorithm,
     seed: int = 0,
     max_prompt_tokens: int = 512,
     **task_settings: Any,
@@ -82,8 +81,11 @@ def make_source(
     `data` and `reward` are as in Config, but nothing is held out. So are the `task_settings`, such as `tools`.
     """
     algorithm = load_algorithm(algo)
+    warn_if_source_is_presumed(algorithm)
+    for name in task_settings.keys() & defaults_of(Hyperparameters).keys():
+        raise UserError(f"{name} belongs in hp, which the trainer shares: nanorl.Hyperparameters({name}=...).")
     hp = hp or Hyperparameters()
-    checked(type(hp), given(hp))
+    checked(Hyperparameters, {name: getattr(hp, name) for name in defaults_of(Hyperparameters)})
     hp = algorithm.with_defaults(hp)
     settings = TaskSettings(**checked(TaskSettings, task_settings))
     problems = catalog.read(path_or_rows("data", data), "data", settings)

@@ -67,9 +67,10 @@ class Policy:
         `temperature`, `max_new_tokens`, `seed`, `raw`, `system_prompt` and `tools`.
         """
         chosen = GenerateSettings(**checked(GenerateSettings, settings))
-        problems = problems_of(_prompt_rows(prompts), "prompts", chosen)
-        if not problems:
+        rows = _prompt_rows(prompts)
+        if not rows:
             return []
+        problems = problems_of(rows, "prompts", chosen)
         collector, questions = pose(problems, self._pretrained, chosen, Scorer([], []))
         setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
         # The first prompt gets the seed itself, as in sample.py.
@@ -78,9 +79,9 @@ class Policy:
             return [attempt.text for attempt in collector.sample(self.model, questions, seeds, chosen.samples)]
 
     def learner(self, lr: float, **adamw: Any) -> Learner:
-        """Give this policy an optimizer. From now on, `self.model` is the model that the learner trains."""
-        self._learner = Learner(self.model.arch, self._weight, self.device, self.dtype, lr=lr, **adamw)
-        self.model = self._learner.model
+        """An optimizer that trains `self.model` in place."""
+        model = self.model
+        self._learner = Learner(model.arch, self._weight, self.device, self.dtype, lr=lr, model=model, **adamw)
         return self._learner
 
     def critic(self, lr: float, **adamw: Any) -> Learner:
@@ -137,4 +138,7 @@ def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:
         return [{"prompt": prompts}]
     if isinstance(prompts, Mapping) or hasattr(prompts, "iloc") or not isinstance(prompts, Iterable):
         raise UserError(f"generate takes a list of prompts, not {brief(prompts)}.")
-    return [as_row(item, f"prompt {number}") for number, item in enumerate(prompts, 1)]
+    rows = [as_row(item, f"prompt {number}") for number, item in enumerate(prompts, 1)]
+    if any(row.keys() == {"role", "content"} for row in rows):
+        raise UserError("generate takes a list of prompts, so put one conversation in a list: generate([messages]).")
+    return rows

@@ -5,6 +5,7 @@ place, and a resume must pass an object with the same description.
 """
 
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ def described(value: Any) -> Any:
     if isinstance(value, PythonRows):  # the rows themselves are checked by the data's fingerprint
         return repr(value)
     if isinstance(value, Algorithm):
-        parts = [name_of(part) if callable(part) else part for part in vars(value).values()]
-        outline = [part for part in parts if part and not isinstance(part, dict)]
+        # Only the parts that are set, so that a field that a later release adds leaves the description alone.
+        parts = {name: part for name, part in vars(value).items() if part and not isinstance(part, Mapping)}
+        outline = sorted((name, name_of(part) if callable(part) else part) for name, part in parts.items())
         return f"<Algorithm {zlib.crc32(ascii(outline).encode()):08x} from Python>"
     if callable(value):
         return f"<function {name_of(value)} from Python>"
@@ -46,8 +48,11 @@ def python_objects(values: dict[str, Any]) -> list[str]:
     return [name for name, value in values.items() if described(value) != value]
 
 
-def resumed(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Values for the dataclass `settings`: those of the run in --out, with the changes that a resume allows."""
+def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Values for the dataclass `settings`: those of the run in --out, with the changes that a resume allows.
+
+    The second result holds those of them that the user chose, then or now.
+    """
     if not given.get("out"):
         raise UserError("--resume needs --out, the folder of the run to continue.")
     config = saved_config(Path(given["out"]))
@@ -71,4 +76,5 @@ def resumed(settings: Any, given: dict[str, Any]) -> dict[str, Any]:
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)
         raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
-    return saved | given
+    chosen_then = {name: saved[name] for name in config.get("given", saved)}
+    return saved | given, chosen_then | given

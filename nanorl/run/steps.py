@@ -68,6 +68,7 @@ class Run:
             self.learners["critic"] = self.trainer.critic
         self.state = State()
         self.saved_step = 0
+        self.updates_before_step = 0
         if self.config.resume:
             self._restore()
         last_logged = self.state.step - 1 if self.state.unlogged else self.state.step
@@ -106,6 +107,7 @@ class Run:
                 policy = self.trainer.policy.unsharded()
         with self._sampling():
             batch = self.source.collect(policy)
+        self.updates_before_step = self.trainer.policy.steps
         epochs = self.trainer.step(batch)
 
         row = self._metrics(epochs, began)
@@ -163,6 +165,7 @@ class Run:
         config, step = self.config, self.state.step
         is_first_or_last = step == 0 or is_last
         if self.state.unlogged and (is_first_or_last or _is_due(step, config.eval_every)):
+            parallel.gather(signals.stop_if_asked)
             row, samples = self.state.unlogged
             began = time.perf_counter()
             with self._sampling():
@@ -195,11 +198,12 @@ class Run:
         try:
             yield
         except (UserError, TrainingStopped) as error:
-            # The weights must be those of the last whole step. An update that was cut short has changed them.
-            mid_step = self.trainer.steps > self.state.step
-            if not (mid_step or isinstance(error, _Diverged)):
-                self._save()
-            parallel.on_first_rank(self._draw)
+            in_the_trainer = self.trainer.steps > self.state.step
+            weights_moved = in_the_trainer and self.trainer.policy.steps > self.updates_before_step
+            if not in_the_trainer or parallel.size() == 1:  # there, the error may have reached this rank alone
+                if not (weights_moved or isinstance(error, _Diverged)):  # a checkpoint holds a whole, good step
+                    self._save()
+                parallel.on_first_rank(self._draw)
             error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. {self._how_to_go_on(error)}",)
             raise
 

@@ -5,13 +5,15 @@ import sys
 from dataclasses import replace
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from nanorl.collect import fill_batch
-from nanorl.hyperparameters import Hyperparameters
+from nanorl.engine.batching import map_rows
 from nanorl.learner import Learner
+from nanorl.logprobs import sequence_scores
 from nanorl.loop import Trainer
-from nanorl.losses.bradley_terry import REWARD_MODEL
+from nanorl.losses.bradley_terry import pair_loss
 from nanorl.rollouts import Rollouts
 
 # A module's released name -> the modules that hold its names today. All are under nanorl.
@@ -58,7 +60,16 @@ def install() -> None:
 
 
 def fit_pairs(reward_model: Learner, batch: Rollouts, micro_batch_tokens: int) -> tuple[Tensor, float]:
-    """One optimizer step of a reward model. Returns the scores [rows] before it, and the gradient's norm."""
-    trainer = Trainer(REWARD_MODEL, Hyperparameters(micro_batch_tokens=micro_batch_tokens), reward_model)
-    [[update]] = trainer.step(replace(batch, score=batch.score.new_ones(len(batch))))
-    return update.logp.sum(-1), update.grad_norm
+    """One optimizer step of a reward model. Returns the scores [rows] before it, and the gradient's norm.
+
+    Unlike `Trainer` with `REWARD_MODEL`, it takes any two neighbouring rows for a pair.
+    """
+    batch = replace(batch, weight=torch.full_like(batch.weight, 2 / len(batch)))  # the mean over pairs
+
+    def backward(rows: Rollouts) -> Tensor:
+        scores = sequence_scores(reward_model.model, rows)
+        (rows.weight[::2, 0] * pair_loss(scores)).sum().backward()
+        return scores
+
+    scores = map_rows(backward, batch, micro_batch_tokens, together=2)
+    return scores, reward_model.step(scores.sum())

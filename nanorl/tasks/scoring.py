@@ -47,7 +47,7 @@ class Scorer:
         if by_gold and speaks():
             _report_faulty_gold(problems)
         for reward in rewards:
-            reward.check_arguments([*columns, "answer"] if has_gold else columns)
+            reward.check_arguments({*columns, "answer"} if has_gold else columns)
         return Scorer(rewards, columns)
 
     def call_rewards(self, attempts: list[Attempt], collector: Collector) -> list[tuple[Reward, list[float | None]]]:

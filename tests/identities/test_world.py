@@ -33,15 +33,14 @@ def test_the_sampler_draws_them_with_those_probabilities():
 @pytest.mark.parametrize("name", ["reinforce", "rloo", "grpo", "dr-grpo", "dapo"])
 def test_the_trainer_steps_along_the_estimate_that_these_tests_enumerate(name, kl_in):
     world, reference, picked = World(), World(transformer(seed=2)), torch.tensor([0, 2, 6])
-    hp = Hyperparameters(
-        prompts_per_step=1, group_size=3, kl_coef=0.1, kl_in=kl_in, kl_estimator="k2", micro_batch_tokens=4
-    )
+    sizes = {"prompts_per_step": 1, "group_size": 3, "mini_batches": 1, "micro_batch_tokens": 4}
+    hp = BUILT_IN[name].with_defaults(Hyperparameters(**sizes, kl_coef=0.1, kl_in=kl_in, kl_estimator="k2"))
     policy = Learner(ARCH, world.model.get_parameter, torch.device("cpu"), torch.float64, lr=0, max_grad_norm=0)
     seen = []
     policy.optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad.flatten() for p in policy.model.parameters()))
 
     unweighed = replace(world.rows, old_logp=torch.zeros_like(world.logp))[picked]
-    Trainer(BUILT_IN[name], hp, policy, reference.model).step(lambda: unweighed)
+    Trainer(BUILT_IN[name], hp, policy, reference.model).step(unweighed)
 
     _, estimate = world.loss_and_estimate(BUILT_IN[name], picked, hp, ref_logp=reference.logp.detach())
     assert_equal(-torch.cat(seen), estimate)

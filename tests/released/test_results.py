@@ -22,7 +22,8 @@ def runs(tmp_path_factory):
 
 def assert_same_metrics(rows, released):
     for row, expected in zip(rows, released, strict=True):
-        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=2e-5)
+        for name, value in expected.items():
+            assert row[name] == (None if value is None else pytest.approx(value, rel=1e-3, abs=2e-5)), name
 
 
 @pytest.mark.parametrize("ranks", "13")

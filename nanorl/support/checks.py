@@ -1,0 +1,87 @@
+"""Mistakes in a loop or an algorithm of one's own that would otherwise train on, with a wrong gradient."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from nanorl.hyperparameters import Hyperparameters
+from nanorl.learner import Learner
+from nanorl.losses import Algorithm
+from nanorl.model import Transformer
+from nanorl.rollouts import Rollouts
+from nanorl.support.console import UserError, brief
+from nanorl.support.settings import kinds_of, typed
+
+if TYPE_CHECKING:
+    from nanorl.loop import Trainer
+
+
+def collection(algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
+    """What decides how a batch is collected. A source and its trainer must agree on it."""
+    return {
+        "source": algorithm.source,
+        "temperature": hp.temperature,
+        "greedy baseline": algorithm.greedy_baseline,
+        "group filter": algorithm.keep is not None,
+    }
+
+
+def trainer_fits(trainer: "Trainer", batch: Rollouts) -> None:
+    algorithm, hp = trainer.algorithm, trainer.hp
+    _has_its_models(trainer)
+    for field in fields(Hyperparameters):
+        if isinstance(field.default, str):  # a misspelt choice would switch its term off
+            typed(field.name, getattr(hp, field.name), kinds_of(Hyperparameters)[field.name])
+    if min(hp.epochs, hp.mini_batches) < 1:
+        raise UserError("epochs and mini_batches must be at least 1.")
+    for name, needed in collection(algorithm, hp).items():
+        if batch.collected_with and batch.collected_with[name] != needed:
+            raise UserError(
+                f"this batch was collected with the {name} {batch.collected_with[name]}, and the trainer needs "
+                f"{needed}. Give make_source and Trainer the same algorithm and the same hp."
+            )
+    if algorithm.compares_in_group and batch.groups == len(batch):
+        raise UserError("this algorithm compares the answers to one prompt, but each prompt has only one.")
+    if algorithm.source == "pairs" and (2 * batch.groups != len(batch) or not batch.acted.any(-1).all()):
+        raise UserError("a pair is two rows with the same prompt and group number, each with its own completion.")
+
+
+def _has_its_models(trainer: "Trainer") -> None:
+    algorithm, hp = trainer.algorithm, trainer.hp
+    if not isinstance(trainer.policy, Learner):
+        raise UserError("Trainer needs a Learner as its third argument, such as policy.learner(lr).")
+    if algorithm.scalar_head != trainer.policy.model.arch.scalar_head:
+        raise UserError("the algorithm and the model differ in `scalar_head`: only one is for a reward model.")
+    if hp.kl_coef or algorithm.reference:
+        if not isinstance(trainer.reference, Transformer):
+            raise UserError("this algorithm or its KL term needs a reference model, such as deepcopy(policy.model).")
+        if trainer.reference is trainer.policy.model:
+            raise UserError("the reference is the very model that learns. Give a copy: deepcopy(policy.model).")
+    if algorithm.critic and not (isinstance(trainer.critic, Learner) and trainer.critic.model.arch.scalar_head):
+        raise UserError("this algorithm needs a critic with a scalar head, such as policy.critic(lr).")
+
+
+def per_token(part: str, result: Any, batch: Rollouts) -> Tensor:
+    """What a part of an algorithm returned, as [rows, time]. Another shape might broadcast along the wrong axis."""
+    rows, time = batch.acted.shape
+    if not isinstance(result, Tensor) or result.shape not in ((rows, time), (rows, 1)):
+        raise UserError(
+            f"the algorithm's {part} must be a tensor [rows, time], here {[rows, time]}, not {_describe(result)}. "
+            "batch.per_token spreads one number for each row over its tokens."
+        )
+    return result.expand(rows, time)
+
+
+def per_group(result: Any, batch: Rollouts) -> Tensor:
+    """What `keep` returned. Whole numbers would be taken for row numbers."""
+    if not isinstance(result, Tensor) or result.dtype != torch.bool or result.shape != (batch.groups,):
+        raise UserError(
+            f"the algorithm's keep must be a tensor of {batch.groups} bools, one per group, not {_describe(result)}."
+        )
+    return result
+
+
+def _describe(result: Any) -> str:
+    return f"{list(result.shape)} of {result.dtype}" if isinstance(result, Tensor) else brief(result)
