@@ -3,7 +3,7 @@
 import copy
 import pickle
 import shlex
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import pytest
 
@@ -54,7 +54,7 @@ def test_a_subclass_and_vars_keep_their_values():
     @dataclass(frozen=True)
     class Mine(Hyperparameters):
         own: float = 0.1
-        clip_high: float = 0.5
+        clip_high: float = field(default=0.5, kw_only=True)
 
     hp = GRPO.with_defaults(Mine(0.9))
     assert (hp.own, hp.clip_high, hp.mini_batches) == (0.9, 0.5, 4)
@@ -78,7 +78,7 @@ def test_a_trainer_takes_its_algorithms_defaults_for_what_was_not_given():
     assert Trainer(GRPO, Config(), policy=None).hp.group_size == 4  # a Config has all its defaults already
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(Config)])
+@pytest.mark.parametrize("name", [each.name for each in fields(Config)])
 @pytest.mark.parametrize(
     "value",
     [{"column": ["x" * 30] * 8100}, [{"a": 1}, *range(8100)], "x" * 300_000, "a line\n" * 8100],

@@ -24,7 +24,7 @@ BROKEN = {
     "kl_blow_up": {"lr": 0.03, "kl_coef": 1e-6, "steps": 10},
     "entropy_collapse": {"entropy_coef": -3.0, "lr": 2e-3, "steps": 50},
     "not_generalising": {"reward": ("length@30", "answer")},  # the quickest way to stop is to give no answer
-    "length_growth": {"reward": ("length@-30", "answer"), "lr": 4e-4},
+    "length_growth": {"reward": ("length@-30", "answer"), "temperature": 1.5},  # it must find a long answer first
     "reward_stuck": {"reward": ("answer", "format"), "steps": 8},  # this model has never seen a marked answer
 }
 
