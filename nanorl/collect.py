@@ -121,16 +121,18 @@ class Demonstrations(Source):
     """Supervised fine-tuning: the data supplies one completion for each question."""
 
     def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        self.attempts = demonstrations(questions, places)
-        return as_batch(self.attempts, self.device)
+        attempts = demonstrations(questions, places)
+        self.attempts += attempts
+        return as_batch(attempts, self.device)
 
 
 class Pairs(Source):
     """Preference learning: the data supplies a group of two, the chosen completion and then the rejected one."""
 
     def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
-        self.attempts = pairs(questions, places)
-        return as_batch(self.attempts, self.device)
+        attempts = pairs(questions, places)
+        self.attempts += attempts
+        return as_batch(attempts, self.device)
 
 
 SOURCES = {"samples": Samples, "demonstrations": Demonstrations, "pairs": Pairs}
@@ -215,10 +217,11 @@ def fill_batch(rounds: Iterable[Rollouts], algorithm: Algorithm, hp: Hyperparame
         if algorithm.keep is None:
             return batch
         wanted = checks.per_group(algorithm.keep(batch, hp), batch)  # [prompts]
-        kept.append(batch[wanted.repeat_interleave(hp.group_size)])
+        group_size = len(batch) // batch.groups
+        kept.append(batch[wanted.repeat_interleave(group_size)])
         if sum(part.groups for part in kept) >= hp.prompts_per_step or len(kept) > hp.max_refills:
             break
-    return Rollouts.join(kept)[: hp.prompts_per_step * hp.group_size]
+    return Rollouts.join(kept)[: hp.prompts_per_step * group_size]
 
 
 def demonstrations(questions: Sequence[Question], places: range) -> list[Attempt]:

@@ -165,8 +165,8 @@ class Trainer:
     def _map_rows(
         self, function: Callable[[Rollouts], Tensor], batch: Rollouts, no_grad: Tensor | None = None
     ) -> Tensor:
-        together = batch.by_group(batch.score).shape[1] if self.algorithm.keeps_groups_whole else 1
-        alone = not self.policy.sharded
+        together = batch.by_group(batch.length).shape[1] if self.algorithm.keeps_groups_whole else 1
+        alone = not self.policy.sharded  # the ranks can only share the work of a model that they share
         return batching.map_rows(function, batch, self.hp.micro_batch_tokens, no_grad, together, alone)
 
 

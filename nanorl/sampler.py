@@ -76,10 +76,10 @@ def generate(
 ) -> list[Episode]:
     """`samples` completions of each prompt, in order. Each ends with one of the `stop_ids`, or at the limit."""
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, **scheduling)
-    groups = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
-    return play(
-        model, with_replies(groups, respond, max_new_tokens) if respond else groups, seeds[: len(groups)], sampling
-    )
+    groups: Any = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
+    if respond:
+        groups = with_replies(groups, respond, max_new_tokens)
+    return play(model, groups, seeds[: len(groups)], sampling)
 
 
 @torch.inference_mode()

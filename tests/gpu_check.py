@@ -171,6 +171,7 @@ def main():
     name = torch.cuda.get_device_name() if device.type == "cuda" else "a rehearsal on the CPU"
     print(f"{name}, torch {torch.__version__}, bf16 {'is' if hardware.fast_at_bf16(device) else 'is not'} native")
     failures = []
+    chunked_logits.CHUNK_LOGITS = 0  # so that small models use the kernels too
     with tempfile.TemporaryDirectory() as scratch:
         for title, check in Checks(device, Path(scratch)).all():
             began = time.perf_counter()

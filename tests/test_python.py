@@ -304,6 +304,8 @@ def test_a_learner_trains_the_policys_own_model_and_needs_a_backward_pass(dtype,
         learner.step(loss)
     loss.backward()
     learner.step(loss)
+    with pytest.raises(AttributeError, match="give policy.model"):
+        token_logprobs(policy, Rollouts.of([Episode([1], completion=[2])], CPU))
     assert policy.model is net and (net.norm.weight < before).all()
 
 

@@ -97,8 +97,10 @@ class Display:
             warn(
                 f"step {row['step']}: skipped {row['updates_skipped']} update(s) whose loss or gradient was not finite."
             )
-        judged = [score for a in attempts if a.episode.finished and (score := a.rewards.get("model")) is not None]
-        if judged and row["truncated"] > 0.05 and (mean := sum(judged) / len(judged)) < self.config.unfinished_score:
+        scores = [attempt.rewards.get("model") for attempt in attempts if attempt.episode.finished]
+        judged = [score for score in scores if score is not None]
+        mean = sum(judged) / len(judged) if judged else math.inf
+        if mean < self.config.unfinished_score and row["truncated"] > 0.05:
             self._once(
                 "unfinished",
                 f"the reward model gives finished answers {mean:.2f} on average, and cut-off ones get "

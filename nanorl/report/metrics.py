@@ -198,7 +198,8 @@ def of_speed(
     ranks = parallel.size()
     tokens = sum(len(attempt.episode.prompt) + len(attempt.episode.completion) for attempt in attempts)
     figures = {"speed/tokens_per_second_per_device": tokens / row["time/step"] / ranks}
-    if known := [peak for peak in peak_memories if peak]:
+    known = [peak for peak in peak_memories if peak]
+    if known:
         figures["speed/peak_memory_gb"] = max(known) / 1e9
     if not epochs:
         return figures

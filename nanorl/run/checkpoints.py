@@ -71,7 +71,8 @@ def newest_whole(checkpoints: Path) -> Path | None:
         warn(f"passing over {draft}, which was only half written.")
     found = saved(checkpoints)
     for _, folder in found:
-        if not (damage := _damage(folder)):
+        damage = _damage(folder)
+        if not damage:
             return folder
         warn(f"passing over {folder}: {damage}.")
     if found:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -51,6 +51,10 @@ class Policy:
         self.tokenizer: Tokenizer = pretrained.tokenizer
         self._pretrained = pretrained
         self._learner: Learner | None = None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = " Where a model is needed, give policy.model." if name in ("arch", "norm", "parameters") else ""
+        raise AttributeError(f"a Policy has no {name!r}.{hint}")
 
     @property
     def device(self) -> torch.device:

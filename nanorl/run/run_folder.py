@@ -34,7 +34,8 @@ def saved_config(folder: Path) -> dict[str, Any]:
 def check_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file. Give a folder.")
-    if found := [name for name in _CONTENTS if (folder / name).exists()]:
+    found = [name for name in _CONTENTS if (folder / name).exists()]
+    if found:
         raise UserError(
             f"--out {folder} already holds {', '.join(found)}. Choose another folder, or continue it with --resume."
         )

@@ -53,7 +53,8 @@ def import_function(source: str, name: str) -> Callable[..., Any]:
             module = importlib.import_module(source)
         except Exception as error:
             raise UserError(f"cannot import {source}: {describe(error)}") from error
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, name, None)
+    if not callable(function):
         raise UserError(f"{source} has no function {name!r}.")
     return function
 

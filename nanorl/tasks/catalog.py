@@ -133,9 +133,9 @@ def _hold_out_a_tenth(problems: list[Problem], name: str) -> Task:
 def _files(folder: Path, splits: list[str], needed: bool = False) -> list[Path]:
     """train.jsonl, or shards such as data/train-00000-of-00002.parquet. Of several formats, only one is read."""
     for split, place, suffix, packed in itertools.product(splits, (folder, folder / "data"), SUFFIXES, ("", ".gz")):
-        if found := sorted(place.glob(f"{split}{suffix}{packed}")) or sorted(
-            place.glob(f"{split}-[0-9]*{suffix}{packed}")
-        ):
+        whole = sorted(place.glob(f"{split}{suffix}{packed}"))
+        found = whole or sorted(place.glob(f"{split}-[0-9]*{suffix}{packed}"))
+        if found:
             return found
     if needed:
         raise UserError(f"{folder} holds no {splits[0]}.jsonl, {splits[0]}.parquet or the like. Name the file itself.")
@@ -144,7 +144,8 @@ def _files(folder: Path, splits: list[str], needed: bool = False) -> list[Path]:
 
 def _with_held_out(train: list[Problem], held_out: list[Problem]) -> Task:
     prompts = {problem.key for problem in train}
-    if overlap := sum(problem.key in prompts for problem in held_out):
+    overlap = sum(problem.key in prompts for problem in held_out)
+    if overlap:
         warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
     return Task(train, held_out)
 
