@@ -60,10 +60,13 @@ class Scorer:
         correct = answer(arguments["last_turn"], arguments["gold"], arguments["finished"])
         for attempt, verdict in zip(attempts, correct, strict=True):
             attempt.correct = verdict
-        origins = [attempt.question.problem.place for attempt in attempts]
-        return [
-            (reward, correct if reward.function is answer else reward(arguments, origins)) for reward in self.rewards
-        ]
+        results = []
+        for reward in self.rewards:
+            if reward.function is answer:
+                results.append((reward, correct))
+            else:
+                results.append((reward, reward(arguments, [attempt.question.problem.place for attempt in attempts])))
+        return results
 
     def _arguments(self, attempts: list[Attempt], collector: Collector) -> dict[str, Any]:
         problems = [attempt.question.problem for attempt in attempts]
