@@ -34,7 +34,7 @@ def repeated_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return sdpa(q.flatten(1, 2)[:, :, None], k, v, **options).view_as(q)
 
 
-def prefill_every_row(cache: sampler.KVCache, episodes: list[Any], first_slot: int) -> Tensor:
+def prefill_every_row(cache: sampler.KVCache, episodes: list[Any], first_slot: int = 0) -> Tensor:
     return prefill(cache, [replace(episode, group=row) for row, episode in enumerate(episodes)], first_slot)
 
 
