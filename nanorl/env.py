@@ -73,7 +73,9 @@ class ToolUse(OneTurn):
         self.calls: list[Call] = []  # those that were run, with their results
 
     def ends_turn(self, action: list[int]) -> bool:
-        return super().ends_turn(action) or bool(self.toolbox.calls_in(action))
+        has_call = bool(self.toolbox.calls_in(action))
+        self.slow = has_call and self.toolbox.is_slow  # a final answer has nothing to wait for
+        return has_call or super().ends_turn(action)
 
     def step(self, action: list[int]) -> Step:
         self.turn += 1

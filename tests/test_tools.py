@@ -4,6 +4,7 @@ import ast
 import json
 import shutil
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -239,6 +240,14 @@ def test_sft_learns_a_last_call_and_refuses_replies_that_it_could_not_mask(tmp_p
     assert "37*41" in source.tokenizer.decode(world.toolbox.demonstration(problem, True)[1])
     with pytest.raises(UserError, match="--tool-format inline"):
         world.toolbox.demonstration(Problem("Q", demonstration="<<1+1=2>>2"), True)
+
+
+def test_only_a_call_goes_to_a_thread_so_a_final_answer_never_waits_for_a_worker(tmp_path):
+    with mock.patch.object(
+        ThreadPoolExecutor, "submit", autospec=True, side_effect=ThreadPoolExecutor.submit
+    ) as submit:
+        attempt, _ = play(*environment(tmp_path, TAGGED), call("repeat", text="a") + END + "4" + END)
+    assert attempt.episode.finished and submit.call_count == 1
 
 
 def test_an_answer_in_json_is_no_call(tmp_path):
