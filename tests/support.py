@@ -22,6 +22,7 @@ from nanorl.support.files import read_json, write_json
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 REWARDS = ROOT / "tests" / "rewards.py"
+CASES = ROOT / "tests" / "cases"  # small inputs that are easy to get wrong
 SMOLLM, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"
 RL_ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 EXAMPLES = [str(ROOT / "examples" / name) for name in ("gspo.py", "high_entropy_tokens.py")]

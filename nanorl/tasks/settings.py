@@ -26,6 +26,9 @@ class TaskSettings:
     raw: bool = setting(False, "use prompts as they are, with no chat template")
 
     reward_arg: tuple[str, ...] = setting((), "ARGUMENT=COLUMN: give rewards a column under that name; repeatable")
+    reward_input: Literal["auto", "text", "messages"] = setting(
+        "auto", "how rewards get prompts and completions; auto is messages for chat data, as in TRL"
+    )
     unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
 
     tools: tuple[ToolSpec, ...] = setting((), "calculator, python, file.py:function or none; repeatable", _tool_specs)

@@ -1,0 +1,29 @@
+"""The one place where the bytes of a user's file become text."""
+
+import re
+
+import chardet
+
+from nanorl.support.console import brief, warn
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+
+
+def decode(content: bytes, name: str) -> str:
+    """The text of the file `name`, with \\n for every line ending. Doubtful characters get a warning."""
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
+    text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    if encoding == "cp1252":
+        _warn_of(r"[^\x00-\x7f]", text, f"{name} is not UTF-8, so it is read as Windows-1252.")
+    else:
+        _warn_of("\ufffd", text, f"{name} has a damaged character.")
+    return text
+
+
+def _warn_of(character: str, text: str, message: str) -> None:
+    match = re.search(character, text)
+    if match:
+        line = text.count("\n", 0, match.start()) + 1
+        example = text[max(0, match.start() - 20) : match.end() + 20]
+        warn(f"{message} Check line {line}: {brief(example)}")
