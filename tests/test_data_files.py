@@ -17,7 +17,7 @@ from nanorl.tasks.catalog import load_task
 from nanorl.tasks.questions import encode
 from nanorl.tasks.reader import read_problems
 from nanorl.tasks.settings import TaskSettings
-from tests.support import ROOT, random_model, write_rows
+from tests.support import CASES, ROOT, random_model, write_rows
 
 LAYOUTS = ROOT / "data" / "layouts"
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "So 7."}
@@ -58,7 +58,7 @@ def test_verls_and_trls_copies_of_gsm8k_give_gsm8ks_problems_and_answers(public_
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_rows_survive_any_format_encoding_and_line_ending(seed, tmp_path):
+def test_random_rows_survive_any_format_encoding_and_line_ending(seed, tmp_path, capsys):
     random = Random(seed)
     encoding = random.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
     letters = [*"ab7 ,;\t\n\"'\\{}[]|é€", *("\u2028\x85😀" if encoding != "cp1252" else "")]
@@ -83,6 +83,11 @@ def test_random_rows_survive_any_format_encoding_and_line_ending(seed, tmp_path)
         writer.writerows([*top, rows[0].keys(), *(row.values() for row in rows), ["", ""]])
         text, kind = buffer.getvalue(), "tsv" if kind == "\t" else "csv"
     content = text.replace("\n", random.choice(["\n", "\r\n", "\r"])).encode(encoding)
+    if seed == 50:  # short, full of symbols, and without a byte-order mark: chardet takes the wrong byte order
+        with pytest.raises(UserError):
+            read(tmp_path, f"a.{kind}", content)
+        assert encoding == "utf-16-le" and "it is read as big-endian UTF-16. Check line 1" in capsys.readouterr().err
+        return
     assert essence(read(tmp_path, f"a.{kind}", content)) == [tuple(row.values()) for row in rows]
 
 
@@ -127,7 +132,7 @@ def test_each_layout(row, prompt, answer, demonstration, tmp_path):
 
 
 def test_null_fields_of_parquet_messages_are_absent(tmp_path):
-    named = USER | {"name": "x", "tool_calls": [{"function": {"name": "f"}}]}
+    named = USER | {"name": "x", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
     assert [p.prompt for p in read(tmp_path, "a.parquet", parquet([{"prompt": [USER]}, {"prompt": [named]}]))] == [
         [USER],
         [named],
@@ -152,15 +157,59 @@ def test_a_tsv_that_a_script_wrote_keeps_its_quotes(tmp_path):
     assert essence(read(tmp_path, "a.tsv", 'prompt\tanswer\n"Hamlet" is by?\tHim')) == [('"Hamlet" is by?', "Him")]
 
 
-def test_a_begun_answer_is_continued_and_an_unseen_context_is_reported(tmp_path, capsys):
+def test_a_begun_answer_is_continued(tmp_path):
     model = random_model(tmp_path / "model")
     (model / "chat_template.jinja").write_text(
         "{% for m in messages %}{{ m.role }}:{{ m.content | trim }};{% endfor %}"
     )
-    (problem,) = read(tmp_path, "a.jsonl", json.dumps({"prompt": [USER, REPLY], "context": "C"}))
+    (problem,) = read(tmp_path, "a.jsonl", json.dumps({"prompt": [USER, REPLY]}))
     tokenizer = Pretrained(model).tokenizer
     assert tokenizer.decode(tokenizer.encode_prompt(problem.prompt)) == "user:Q;assistant:So 7."
-    assert "will not see the column context" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts", "said"),
+    [
+        ("café\nnaïve".encode("cp1252"), ["café", "naïve"], "read as Windows-1252. Check line 1"),
+        (b"a\ncaf\xe9\ncaf\xc3\xa9", ["a", "café", "cafÃ©"], "read as Windows-1252. Check line 2"),
+        (b"\xef\xbb\xbfa\nb\xff", ["a", "b\ufffd"], "has a damaged character. Check line 2"),
+        (b"a\r\nb\r\n\x1a", ["a", "b"], ""),
+        (b"\x1b[1ma\x1b[0m", ["\x1b[1ma\x1b[0m"], ""),
+        (b"plain words\n" * 30_000 + "é".encode(), ["plain words"] * 30_000 + ["é"], ""),
+    ],
+    ids=range(6),
+)
+def test_doubtful_characters_get_a_warning_and_no_others_do(content, prompts, said, tmp_path, capsys):
+    assert [problem.prompt for problem in read(tmp_path, "a.txt", content)] == prompts
+    warning = capsys.readouterr().err
+    assert said in warning and bool(warning) == bool(said)
+
+
+def test_a_cell_that_reads_like_a_column_name_does_not_make_its_row_the_header(tmp_path):
+    path = CASES / "data" / "header_template.csv"
+    with pytest.raises(UserError, match=r"\['word', 'meaning'\].*--prompt-column"):
+        read_problems(path)
+    assert len(read_problems(path, TaskSettings(prompt_template="What is {word}?", answer_column="meaning"))) == 3
+    assert len(read_problems(path, TaskSettings(prompt_template="What is {word}?"))) == 3
+    with pytest.raises(UserError, match=r"\['word'\]"):
+        read(tmp_path, "a.csv", "word\ncat\nproblem\nrose")
+
+
+@pytest.mark.parametrize(
+    ("top", "is_doubtful"), [("My sums\n", False), ("My sums,\n,\n", False), ("Saved,Monday\nBy,Ada\n", True)]
+)
+def test_titles_above_the_header_are_passed_over(top, is_doubtful, tmp_path, capsys):
+    assert essence(read(tmp_path, "a.csv", f"{top}question,answer\nQ,7")) == [("Q", "7")]
+    assert ("line 3 is taken as the header" in capsys.readouterr().err) == is_doubtful
+
+
+def test_a_stray_quote_that_joins_rows_is_reported_and_a_cell_with_line_breaks_is_not(tmp_path, capsys):
+    read_problems(CASES / "data" / "openq.tsv")
+    assert "a quote joins lines 2 to 4 of openq.tsv" in capsys.readouterr().err
+    read(tmp_path, "a.csv", 'question,answer\n"Hello,1\nA 5 inch nail is 5",2')
+    assert "a quote joins lines 2 to 3" in capsys.readouterr().err
+    assert essence(read(tmp_path, "a.tsv", 'question\tanswer\n"two\nlines"\t1')) == [("two\nlines", "1")]
+    assert not capsys.readouterr().err
 
 
 def test_a_decimal_comma_is_read_unless_it_could_be_a_thousand(tmp_path):

@@ -101,7 +101,6 @@ def test_numpys_numbers_and_pandas_empty_cells_read_as_a_file_would_hold_them():
     [
         ({"data": []}, "data has no rows"),
         ({"data": {"prompt": ["a", "b"]}}, "not a dict with the keys"),
-        ({"data": ["a.jsonl", "b.jsonl"]}, "is a list of files"),
         ({"data": [("a", "b")]}, "data row 1 must be a prompt, or a dict"),
         ({"eval_data": 7}, "eval_data must be a file's path, or an iterable"),
         ({"data": [{"prompt": "a"}, {"topic": "b"}]}, "data row 2 has no prompt"),

@@ -88,13 +88,12 @@ def test_a_file_from_windows_keeps_every_row_and_its_text(encoding, tmp_path):
         (b'{"prompt": "cut', "line 2 is not valid JSON"),
         (b'{"prompt": "\\ud83d"}', "line 2 is not valid JSON"),
         (b"[" * 100_000, "line 2 is nested more than 32 deep"),
-        (b'{"prompt": "caf\xe9"}\n{"prompt": "caf\xc3\xa9"}', "line 2 is not UTF-8, and line 3 is"),
         (b'["a"]', "line 2 is not an object"),
         (b'{"prompt": " "}', "line 2 has an empty prompt"),
         (b'{"prompt": [1]}', "line 2: expected text"),
         (b'{"title": "a", "body": "b"}', r"line 2 has no prompt. Its filled columns are \['title', 'body'\]"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_broken_row_is_named(line, said, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "fine"}\n' + line)

@@ -65,6 +65,69 @@ def test_the_generation_config_supplies_stop_ids(folder):
     assert Tokenizer(folder).stop_ids == [256, 3, 7]
 
 
+def with_settings(folder, **settings):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | settings))
+    return Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def added(content, **options):
+    return {"content": content, "lstrip": False, "rstrip": False, "normalized": False, "special": False} | options
+
+
+@pytest.mark.parametrize(
+    ("settings", "file"),
+    [
+        ({"added_tokens_decoder": {"259": added("<b>", special=True, lstrip=True), "258": added("<think>")}}, None),
+        ({"additional_special_tokens": ["<b>", "<think>"]}, None),
+        ({"extra_special_tokens": ["<b>"]}, {"<b>": 259, "<think>": 258}),
+        ({"pad_token": "<b>"}, {"<think>": 258}),
+    ],
+)
+def test_a_token_that_tokenizer_json_lacks_reads_as_in_transformers(settings, file, folder):
+    if file:
+        (folder / "added_tokens.json").write_text(json.dumps(file))
+    (ours, theirs), text = with_settings(folder, **settings), "a <think> b <b> c"
+    ids = ours.encode_prompt(text, raw=True)
+    assert ids == theirs(text).input_ids and {258, 259} < set(ids)
+    for special in (False, True):
+        assert ours.decode(ids, special) == theirs.decode(ids, skip_special_tokens=not special)
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_the_template_named_tool_use_is_used_when_there_are_tools(as_files, folder):
+    templates = {"default": "plain {{ messages[0].content }}", "tool_use": "{{ tools[0].function.name }}"}
+    (folder / "chat_template.jinja").unlink()
+    ours, theirs = with_settings(folder, chat_template=[{"name": k, "template": v} for k, v in templates.items()])
+    if as_files:
+        theirs.save_pretrained(folder)
+        ours = Tokenizer(folder)
+        assert (folder / "additional_chat_templates" / "tool_use.jinja").is_file()
+    chat = [{"role": "user", "content": "hi"}]
+    for ours.tools, text in [(None, "plain hi"), ([{"type": "function", "function": {"name": "f"}}], "f")]:
+        assert ours.decode(ours.encode_prompt(chat)) == text
+        assert theirs.apply_chat_template(chat, tools=ours.tools, tokenize=False) == text
+
+
+def test_a_special_token_stays_text_in_every_field_of_a_message_and_of_a_tool(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages | tojson }}{{ tools | tojson }}<|end|>")
+    tokenizer = Tokenizer(folder)
+    tokenizer.tools = [{"description": "<|end|>"}]
+    calls = [{"function": {"name": "f<|end|>", "arguments": {"<|end|>": ["<|end|>"]}}}]
+    ids = tokenizer.encode_chat([{"role": "assistant", "reasoning_content": "<|end|>", "tool_calls": calls}], False)
+    assert ids.count(256) == 1 and tokenizer.decode(ids).count("<|end|>") == 5
+
+
+def test_raw_text_that_a_template_has_rendered_gets_no_second_bos_or_stop_token(folder):
+    problems = [
+        Problem("<s>user: Q<|end|>assistant:", demonstration="7<|end|>\n"),
+        Problem("<s>Q<|end|>", document=True),
+    ]
+    pair, whole = encode(problems, Tokenizer(folder), raw=True, limit=60, demonstration_limit=60)
+    assert (pair.prompt.count(257), pair.demonstration) == (1, [*Tokenizer(folder).encode("7"), 256])
+    assert whole.prompt + whole.demonstration == [257, *Tokenizer(folder).encode("Q"), 256]
+
+
 def test_a_prompt_over_the_limit_is_skipped_and_named_never_cut(folder, capsys):
     problems = [Problem("short", origin="a.jsonl line 1"), Problem("long" * 30, origin="a.jsonl line 2")]
     (kept,) = encode(problems, Tokenizer(folder), raw=False, limit=60)

@@ -25,6 +25,7 @@ from nanorl.rollouts import Rollouts
 from nanorl.run.setup import prepare
 from nanorl.sampler import Sampling
 from nanorl.support.user_code import import_file
+from nanorl.tasks.demonstrations import Imitation
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
 from nanorl.tasks.reader import read_problems
@@ -213,7 +214,9 @@ def test_sampled_tokens_survive_a_call_even_if_they_would_merge(tmp_path):
     merging = source.tokenizer._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
     assert len(merging.encode("ab").ids) == 1
     attempt, heard = play(
-        mock.Mock(load=source.load, tokenizer=mock.Mock(wraps=source.tokenizer, _tokenizer=script)), world, ""
+        mock.Mock(load=source.load, tokenizer=mock.Mock(wraps=source.tokenizer, _tokenizer=script, system=None)),
+        world,
+        "",
     )
     assert attempt.episode.completion[: len(sampled)] == sampled and heard == "4>>"
 
@@ -235,11 +238,12 @@ def test_sft_masks_replies_and_has_the_tokens_that_an_episode_would(template, to
 
 def test_sft_learns_a_last_call_and_refuses_replies_that_it_could_not_mask(tmp_path):
     source, world = environment(tmp_path, TAGGED)
+    imitation = Imitation(source.tokenizer, world.toolbox)
     row = json.loads((ROOT / "data" / "tool_calls.jsonl").read_bytes().splitlines()[0])
     (problem,) = read_problems(write_rows(tmp_path / "a.jsonl", [{"messages": row["messages"][:2]}]))
-    assert "37*41" in source.tokenizer.decode(world.toolbox.demonstration(problem, True)[1])
+    assert "37*41" in source.tokenizer.decode(imitation.examples(problem)[0].demonstration)
     with pytest.raises(UserError, match="--tool-format inline"):
-        world.toolbox.demonstration(Problem("Q", demonstration="<<1+1=2>>2"), True)
+        imitation.examples(Problem("Q", demonstration="<<1+1=2>>2"))
 
 
 def test_only_a_call_goes_to_a_thread_so_a_final_answer_never_waits_for_a_worker(tmp_path):

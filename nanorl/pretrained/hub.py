@@ -7,6 +7,12 @@ from nanorl.pretrained.layout import architecture
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
 
+_NEEDED_FILES = [
+    *("config.json", "generation_config.json", "model*.safetensors*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
+
 
 def locate(name: str) -> Path:
     """`name` is a model folder, a run folder, or a repository on the Hugging Face hub."""
@@ -35,8 +41,7 @@ def _download(name: str) -> Path:
             hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         architecture(read_json(Path(hub.hf_hub_download(name, "config.json"))))
-        patterns = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja", "model*.safetensors*"]
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(hub.snapshot_download(name, allow_patterns=_NEEDED_FILES, ignore_patterns=["model*/*"]))
     except UserError:
         raise
     except errors.GatedRepoError:

@@ -15,7 +15,7 @@ from nanorl.support.console import UserError, flag
 from nanorl.support.given import chosen_among, given, remember
 from nanorl.support.settings import checked, declared_settings, defaults_of, path_text, setting
 from nanorl.tasks import catalog
-from nanorl.tasks.python_rows import PythonRows, path_or_rows
+from nanorl.tasks.python_rows import Data, path_or_rows
 from nanorl.tasks.rewards import RewardSpec, reward_specs
 from nanorl.tasks.settings import TaskSettings
 
@@ -34,10 +34,12 @@ class Config(TaskSettings, Hyperparameters):
     task: str | None = setting(
         None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition", path_text
     )
-    data: str | PythonRows | None = setting(
-        None, "JSON Lines, JSON, CSV, TSV, text or parquet; or a folder with train.* and test.*", path_or_rows
+    data: Data | None = setting(
+        None,
+        "JSON Lines, JSON, CSV, TSV, text or parquet; or a folder with train.* and test.*; repeatable",
+        path_or_rows,
     )
-    eval_data: str | PythonRows | None = setting(None, "held-out problems; without it, a tenth of --data", path_or_rows)
+    eval_data: Data | None = setting(None, "held-out problems; without it, a tenth of --data; repeatable", path_or_rows)
     reward: tuple[RewardSpec, ...] = setting(
         (),
         "answer (the default), format, length, repetition, file.py:function, module:function or a reward model's "

@@ -1,19 +1,23 @@
 """From a Config to all that a run needs, checked and tokenized. Mistakes show here, before any slow work."""
 
+import functools
+import itertools
 import json
 import re
 import zlib
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
 
-from nanorl.collect import Attempt, Collector, Question
+from nanorl.collect import Attempt, Collector, Question, demonstrations, pairs
 from nanorl.engine import parallel
 from nanorl.losses import Algorithm
 from nanorl.losses.reinforce import score_function_loss
 from nanorl.losses.sft import unit_advantages
-from nanorl.pretrained import Pretrained
+from nanorl.model import Architecture
+from nanorl.pretrained import Pretrained, Tokenizer
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, memory, setup, tiny
 from nanorl.run.config import Config, values_of
@@ -25,6 +29,8 @@ from nanorl.support.flags import as_flags
 from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
 from nanorl.tasks.problems import Task
+from nanorl.tasks.python_rows import paths_of
+from nanorl.tasks.questions import NoRowLeft
 from nanorl.tasks.reward_model import open_reward_model
 from nanorl.tasks.scoring import Scorer
 from nanorl.tools.functions import Tools
@@ -64,15 +70,8 @@ class Inputs:
 
         sampling = Sampling(max_new_tokens=config.max_new_tokens, temperature=config.temperature)
         collector = setup.make_collector(pretrained.tokenizer, config, scorer, tools, sampling)
-        raw = config.raw or (algorithm.source == "pairs" and all(problem.raw for problem in task.train))
-        encoding: dict[str, Any] = {
-            "raw": raw,
-            "max_prompt_tokens": config.max_prompt_tokens,
-            "source": algorithm.source,
-            "for_policy": not algorithm.scalar_head,
-        }
-        train = setup.make_questions(task.train, collector, arch, **encoding)
-        held_out = setup.make_questions(setup.some_of(task.held_out, config.eval_problems), collector, arch, **encoding)
+        raw = setup.is_raw(config, algorithm, task.train)
+        train, held_out = _questions(config, algorithm, task, collector, arch, raw)
 
         dtype = hardware.choose_dtype(config.dtype, pretrained, device)
         setup.limit_rows(collector, train + held_out, arch, device, dtype, config.sampler_rows)
@@ -106,8 +105,9 @@ class Inputs:
         parameters = memory.parameter_count(self.pretrained.arch)
         dtype = str(self.dtype).removeprefix("torch.")
         own_settings = "".join(f", {name} {brief(value)}" for name, value in config.set.items())
+        data = " and ".join(paths_of(config.data)) or described(config.data)
         return (
-            f"{described(config.algo)} on {described(config.data) or config.task}: {len(self.train):,} training rows, "
+            f"{described(config.algo)} on {data or config.task}: {len(self.train):,} training rows, "
             f"{len(self.held_out):,} held out for evaluation\n"
             f"{config.model or 'a tiny model'}: {parameters:,} parameters, {dtype}, "
             f"{parallel.size()} x {self.device.type}\n"
@@ -121,7 +121,7 @@ class Inputs:
             for name in self.pretrained.shapes:  # each is there, and has its shape
                 self.pretrained.weight(name)
         _show_settings(self.config)
-        say(f"the first prompt, {len(first.prompt)} tokens:\n{printable(tokenizer.decode(first.prompt, special=True))}")
+        self._show_first_row()
         text = first.problem.demonstration or "I do not know."
         episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
         attempt = Attempt(first, episode, text)
@@ -132,6 +132,58 @@ class Inputs:
         if toolbox:
             say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
         say(self.estimate.describe(hardware.capacity(self.device)))
+
+    def _show_first_row(self) -> None:
+        tokenizer, first = self.collector.tokenizer, self.train[0]
+        if self.algorithm.source == "samples":
+            text = printable(tokenizer.decode(first.prompt, special=True))
+            say(f"the first prompt, {len(first.prompt)} tokens:\n{text}")
+        elif self.algorithm.source == "pairs":
+            say(f"the first pair, {first.problem.place}. Its two texts share what is outside « and ».")
+            for name, attempt in zip(("chosen", "rejected"), pairs([first], range(1)), strict=True):
+                say(f"{name}, {_marked(attempt.episode, tokenizer)}")
+        else:
+            say(f"the first row, {first.problem.place}. What is between « and » is trained.")
+            # A template that rewrites earlier turns makes several sequences of one row.
+            sequences = [question for question in self.train if question.problem.place == first.problem.place]
+            for attempt in demonstrations(sequences, range(len(sequences))):
+                say(_marked(attempt.episode, tokenizer))
+
+
+def _questions(
+    config: Config, algorithm: Algorithm, task: Task, collector: Collector, arch: Architecture, raw: bool
+) -> tuple[list[Question], list[Question]]:
+    """Those to train on, and those held out. Evaluation asks a chat's last question, even with --all-turns."""
+    encode = functools.partial(
+        setup.make_questions,
+        collector=collector,
+        arch=arch,
+        algorithm=algorithm,
+        raw=raw,
+        max_prompt_tokens=config.max_prompt_tokens,
+    )
+    train = encode(task.train, all_turns=config.all_turns)
+    try:
+        return train, encode(setup.some_of(task.held_out, config.eval_problems))
+    except NoRowLeft as error:
+        # Of a small file, the few rows that we chose to hold out may all be ones that are skipped.
+        spare = next(problem for problem in reversed(task.train) if problem.place == train[-1].problem.place)
+        moved = [problem for problem in task.train if problem.key == spare.key]
+        places = {problem.place for problem in moved}
+        train = [question for question in train if question.problem.place not in places]
+        if config.eval_data or not train:
+            raise
+        warn(f"of the held-out rows, {error} So {spare.place} is held out instead.")
+        return train, encode(moved)
+
+
+def _marked(episode: Episode, tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(episode.prompt, special=True)
+    for acted, run in itertools.groupby(zip(episode.completion, episode.acted, strict=True), key=itemgetter(1)):
+        part = tokenizer.decode([token for token, _ in run], special=True)
+        text += f"«{part}»" if acted else part
+    tokens = len(episode.prompt) + len(episode.completion)
+    return f"{tokens} tokens, {sum(episode.acted)} of them marked:\n{printable(text)}"
 
 
 def _show_settings(config: Config) -> None:

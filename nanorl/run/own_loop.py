@@ -82,7 +82,9 @@ def make_source(
     """
     algorithm = load_algorithm(algo)
     warn_if_source_is_presumed(algorithm)
-    for name in task_settings.keys() & defaults_of(Hyperparameters).keys():
+    misplaced = task_settings.keys() & defaults_of(Hyperparameters).keys()
+    if misplaced:
+        name = min(misplaced)
         raise UserError(f"{name} belongs in hp, which the trainer shares: nanorl.Hyperparameters({name}=...).")
     hp = hp or Hyperparameters()
     checked(Hyperparameters, {name: getattr(hp, name) for name in defaults_of(Hyperparameters)})
@@ -97,10 +99,10 @@ def make_source(
         problems,
         collector,
         policy.model.arch,
-        raw=settings.raw or (algorithm.source == "pairs" and all(problem.raw for problem in problems)),
+        algorithm,
+        raw=setup.is_raw(settings, algorithm, problems),
         max_prompt_tokens=max_prompt_tokens,
-        source=algorithm.source,
-        for_policy=not algorithm.scalar_head,
+        all_turns=settings.all_turns,
     )
     setup.limit_rows(collector, questions, policy.model.arch, policy.device, policy.dtype)
     setup.load_reward_models(scorer, "auto", policy.device, settings.unfinished_score, hp.micro_batch_tokens)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.tasks import rewards
+from nanorl.tasks.python_rows import paths_of
 
 
 def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
@@ -14,6 +15,8 @@ def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
             result[name] = tuple(_reward(spec, base) if isinstance(spec, str) else spec for spec in value)
         elif name == "tools":
             result[name] = tuple(_tool(spec, base) if isinstance(spec, str) else spec for spec in value)
+        elif name in ("data", "eval_data") and len(paths_of(value)) > 1:
+            result[name] = tuple(_full(path, base) for path in value)
         elif isinstance(value, str):
             result[name] = _single(name, value, base)
     return result

@@ -19,7 +19,8 @@ from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import as_row
-from nanorl.tasks.reader import problems_of
+from nanorl.tasks.questions import encode_prompts
+from nanorl.tasks.reader import as_problems, numbered
 from nanorl.tasks.scoring import Scorer
 from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import load_tools
@@ -74,7 +75,7 @@ class Policy:
         rows = _prompt_rows(prompts)
         if not rows:
             return []
-        problems = problems_of(rows, "prompts", chosen)
+        problems = as_problems(numbered(rows, "prompts"), "prompts", chosen)
         collector, questions = pose(problems, self._pretrained, chosen, Scorer([], []))
         setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
         # The first prompt gets the seed itself, as in sample.py.
@@ -123,7 +124,8 @@ def pose(
     collector = setup.make_collector(
         pretrained.tokenizer, settings, scorer, load_tools(settings), settings.sampling(max_new_tokens=1)
     )
-    prompts = collector.tokenizer.encode_prompts([(problem.prompt, settings.raw) for problem in problems])
+    questions = encode_prompts(problems, collector.tokenizer, settings.raw)
+    prompts = [question.prompt for question in questions]
     if not all(prompts):
         raise UserError("a prompt is empty, and this model needs at least one token to go on from.")
     context, longest = pretrained.arch.context, max(map(len, prompts))
@@ -134,7 +136,7 @@ def pose(
             "Shorten it, or lower --max-new-tokens."
         )
     collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
-    return collector, [Question(problem, prompt, []) for problem, prompt in zip(problems, prompts, strict=True)]
+    return collector, questions
 
 
 def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from nanorl.run.algorithms import load_algorithm, unused_settings
 from nanorl.run.paths import with_full_paths
 from nanorl.support.console import UserError, flag
 from nanorl.support.settings import checked
+from nanorl.support.text import decode
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
 _STAGES = ("sft", "reward", "rl")
@@ -27,8 +28,7 @@ def read_recipe(settings: Any, name: str, given: dict[str, Any]) -> dict[str, An
 
 
 def _values(settings: Any, path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    content = path.read_bytes()
-    table = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    table = tomllib.loads(decode(path.read_bytes(), path.name))
     stages = table.pop("stages", {})
     if not isinstance(stages, dict) or not all(s in _STAGES and isinstance(stages[s], dict) for s in stages):
         raise UserError("its stages must be the tables [stages.sft], [stages.reward] and [stages.rl].")

@@ -8,11 +8,13 @@ from random import Random
 import torch
 
 from nanorl.collect import Collector, Question
+from nanorl.losses import Algorithm
 from nanorl.model import Architecture
 from nanorl.pretrained import Tokenizer
 from nanorl.run import hardware, memory
 from nanorl.sampler import Sampling
-from nanorl.support.console import UserError, warn
+from nanorl.support.console import UserError, flag, warn
+from nanorl.tasks.escapes import warn_of_lost_backslashes
 from nanorl.tasks.preferences import encode_pairs
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
@@ -35,33 +37,50 @@ def prepare(tokenizer: Tokenizer, settings: TaskSettings, tools: Tools) -> Toolb
     """Give the tokenizer what every prompt is to have: the system prompt, the chat arguments and the tools."""
     tokenizer.system = settings.system_prompt
     tokenizer.chat_arguments = settings.chat_arguments()
+    for name in ("system_prompt", "prompt_template", "chat_arg"):
+        warn_of_lost_backslashes([(flag(name), getattr(settings, name))])
     for name in tokenizer.chat_arguments:
         if settings.raw or not tokenizer.template_mentions(name):
             warn(f"--chat-arg {name} does nothing: no chat template that is in use reads it.")
     return Toolbox(tools, tokenizer, settings) if tools else None
 
 
+def is_raw(settings: TaskSettings, algorithm: Algorithm, problems: Sequence[Problem]) -> bool:
+    """No chat template: by the flag, or because the prompts of pairs were cut from whole texts."""
+    return settings.raw or (algorithm.source == "pairs" and all(problem.raw for problem in problems))
+
+
 def make_questions(
     problems: Sequence[Problem],
     collector: Collector,
     arch: Architecture,
+    algorithm: Algorithm | None = None,
     *,
     raw: bool,
     max_prompt_tokens: int,
-    source: str = "samples",
-    for_policy: bool = True,
+    all_turns: bool = False,
 ) -> list[Question]:
-    """With the completions that this `source` of rows takes from the data. Rows that are too long are skipped."""
+    """With the completions that the `algorithm` takes from the data. Rows that are too long are skipped."""
     tokenizer, new_tokens = collector.tokenizer, collector.sampling.max_new_tokens
     if new_tokens >= arch.context:
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room for a prompt: the model reads {arch.context}.")
     limit = min(max_prompt_tokens, arch.context - new_tokens)
-    if source == "pairs":
+    if algorithm and algorithm.source == "pairs":
         return encode_pairs(
-            problems, tokenizer, raw=raw, limit=limit, completion_limit=new_tokens, for_policy=for_policy
+            problems, tokenizer, raw=raw, limit=limit, completion_limit=new_tokens, for_policy=not algorithm.scalar_head
         )
-    imitated = new_tokens if source == "demonstrations" else 0
-    return encode(problems, tokenizer, raw=raw, limit=limit, demonstration_limit=imitated, toolbox=collector.toolbox)
+    imitates = algorithm is not None and algorithm.source == "demonstrations"
+    if all_turns and not imitates:
+        warn("--all-turns does nothing here: it is for SFT.")
+    return encode(
+        problems,
+        tokenizer,
+        raw=raw,
+        limit=limit,
+        demonstration_limit=new_tokens if imitates else 0,
+        toolbox=collector.toolbox,
+        all_turns=all_turns,
+    )
 
 
 def limit_rows(

@@ -19,7 +19,7 @@ from nanorl.losses import Algorithm
 from nanorl.losses.sft import SFT
 from nanorl.pretrained import Pretrained, Tokenizer, layout
 from nanorl.support.files import write_json
-from nanorl.tasks.questions import demonstration_of
+from nanorl.tasks.demonstrations import Imitation
 from nanorl.tools.toolbox import Toolbox
 
 _STOP = "<|end|>"
@@ -79,12 +79,9 @@ def with_demonstrations(
     questions: Sequence[Question], tokenizer: Tokenizer, toolbox: Toolbox | None = None
 ) -> list[Question]:
     """Those of the questions that have a completion or a gold answer for the warm-up to imitate."""
-    shown = []
-    for question in questions:
-        _, tokens, told = demonstration_of(question.problem, tokenizer, toolbox)
-        if tokens:
-            shown.append(question._replace(demonstration=tokens, told=told))
-    return shown
+    imitation = Imitation(tokenizer, toolbox)
+    problems = [question.problem for question in questions if not question.problem.document]
+    return [example for problem in problems for example in imitation.examples(problem)]
 
 
 def warm_up(

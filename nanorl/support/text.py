@@ -7,6 +7,8 @@ import chardet
 from nanorl.support.console import brief, warn
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+# Nothing in a file proves these, and a wrong one gives wrong characters.
+_GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "little-endian UTF-16", "utf-16-be": "big-endian UTF-16"}
 
 
 def decode(content: bytes, name: str) -> str:
@@ -14,8 +16,8 @@ def decode(content: bytes, name: str) -> str:
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
     encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
     text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    if encoding == "cp1252":
-        _warn_of(r"[^\x00-\x7f]", text, f"{name} is not UTF-8, so it is read as Windows-1252.")
+    if encoding in _GUESSES:
+        _warn_of(r"[^\x00-\x7f]", text, f"{name} is not UTF-8, so it is read as {_GUESSES[encoding]}.")
     else:
         _warn_of("\ufffd", text, f"{name} has a damaged character.")
     return text

@@ -1,20 +1,17 @@
 """From --task, --data and --eval-data to a Task."""
 
-import itertools
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
 from nanorl.support.console import UserError, note, warn
-from nanorl.tasks import generated, gsm8k, sentiment, tldr
+from nanorl.tasks import folders, generated, gsm8k, sentiment, tldr
 from nanorl.tasks.problems import Problem, Task, hold_out
-from nanorl.tasks.python_rows import PythonRows
-from nanorl.tasks.reader import problems_of, read_problems, restyled
-from nanorl.tasks.rows import SUFFIXES
+from nanorl.tasks.python_rows import Data, PythonRows, paths_of
+from nanorl.tasks.reader import as_problems, numbered, restyled_all, rows_of_file
 from nanorl.tasks.settings import TaskSettings
 
-Data = str | PythonRows  # a path, or the rows themselves
 _GENERATED = {
     "addition": generated.addition,
     "sorting": generated.sorting,
@@ -77,12 +74,11 @@ def load_task(
         return _with_held_out(made.train, given)
 
     data = data or str(gsm8k.download())
-    if not eval_data and isinstance(data, str) and Path(data).is_dir() and _files(Path(data), _HELD_OUT):
-        eval_data = data
     if not hold_out:
-        return Task([], read(eval_data, "eval_data", settings) if eval_data else read(data, "data", settings))
+        return Task([], read(eval_data, "eval_data", settings) if eval_data else _read_to_evaluate(data, settings))
+    eval_data = eval_data or tuple(path for path in paths_of(data) if _has_held_out(path))
     train = read(data, "data", settings)
-    name = Path(data).name if isinstance(data, str) else "data"
+    name = " and ".join(Path(path).name for path in paths_of(data)) or "data"
     _warn_of_odd_prompts(train, name)
     if eval_data:
         return _with_held_out(train, read(eval_data, "eval_data", settings))
@@ -90,12 +86,37 @@ def load_task(
 
 
 def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings) -> list[Problem]:
-    """The problems of a file, of rows from Python, or of the files in a folder that fit the role."""
-    if not isinstance(data, str):
-        return problems_of(data, role, settings)
-    path = Path(data)
-    files = _files(path, ["train"] if role == "data" else _HELD_OUT, needed=True) if path.is_dir() else [path]
-    return [problem for file in files for problem in read_problems(file, settings)]
+    """The problems of rows from Python, or of each file and folder in turn. The user is told how each was read."""
+    if isinstance(data, PythonRows):
+        return as_problems(numbered(data, role), role, settings, show=True)
+    problems = []
+    for path in map(Path, paths_of(data)):
+        splits = folders.TRAIN if role == "data" else folders.HELD_OUT
+        files = folders.files_of(path, splits) if path.is_dir() else [path]
+        if not files:
+            raise UserError(
+                f"{path} holds no {splits[0]}.jsonl, {splits[0]}.parquet or the like. Name the file itself."
+            )
+        if path.is_dir():
+            folders.warn_of_missing_shards(files)
+        rows = [row for file in files for row in rows_of_file(file, settings)]  # shards are read as one file
+        source = files[0].name if len(files) == 1 else f"{files[0].name} to {files[-1].name}"
+        problems += as_problems(rows, source, settings, show=True)
+    return problems
+
+
+def _read_to_evaluate(data: Data, settings: TaskSettings) -> list[Problem]:
+    """Of a folder, its held-out split if it has one."""
+    if isinstance(data, PythonRows):
+        return read(data, "data", settings)
+    problems = []
+    for path in paths_of(data):
+        problems += read(path, "eval_data" if _has_held_out(path) else "data", settings)
+    return problems
+
+
+def _has_held_out(path: str) -> bool:
+    return Path(path).is_dir() and bool(folders.files_of(Path(path), folders.HELD_OUT))
 
 
 def _built_in(task: str, data: Data | None, pairs: bool, settings: TaskSettings) -> Task:
@@ -105,9 +126,11 @@ def _built_in(task: str, data: Data | None, pairs: bool, settings: TaskSettings)
         made = _GENERATED[task]()
     elif isinstance(data, PythonRows):
         raise UserError(f"the task {task} reads its publisher's files. For rows of your own, leave the task out.")
+    elif isinstance(data, tuple):
+        raise UserError(f"--task {task} takes one --data. Put its files in a folder, and give that.")
     else:
         made = PREFERENCES[task](Path(data) if data else None, pairs)
-    return Task([restyled(p, settings) for p in made.train], [restyled(p, settings) for p in made.held_out])
+    return Task(restyled_all(made.train, settings), restyled_all(made.held_out, settings))
 
 
 def _warn_of_odd_prompts(train: list[Problem], name: str) -> None:
@@ -128,18 +151,6 @@ def _hold_out_a_tenth(problems: list[Problem], name: str) -> Task:
     count = min(max(1, len(prompts) // 10), 1000)
     note(f"no --eval-data, so {count:,} of the {len(prompts):,} prompts in {name} are held out.")
     return hold_out(problems, stems, set(Random("hold out").sample(prompts, count)))
-
-
-def _files(folder: Path, splits: list[str], needed: bool = False) -> list[Path]:
-    """train.jsonl, or shards such as data/train-00000-of-00002.parquet. Of several formats, only one is read."""
-    for split, place, suffix, packed in itertools.product(splits, (folder, folder / "data"), SUFFIXES, ("", ".gz")):
-        whole = sorted(place.glob(f"{split}{suffix}{packed}"))
-        found = whole or sorted(place.glob(f"{split}-[0-9]*{suffix}{packed}"))
-        if found:
-            return found
-    if needed:
-        raise UserError(f"{folder} holds no {splits[0]}.jsonl, {splits[0]}.parquet or the like. Name the file itself.")
-    return []
 
 
 def _with_held_out(train: list[Problem], held_out: list[Problem]) -> Task:

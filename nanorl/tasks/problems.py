@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanorl.pretrained.tokenizer import Prompt
+from nanorl.pretrained.tokenizer import Message, Prompt, as_answer, as_messages
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,16 @@ class Problem:
     rejected: str | None = None  # a completion that was judged worse than the demonstration
     raw: bool = False  # the prompt was cut from a longer text, which is complete without a chat template
     document: bool = False  # the row is one text: RL takes it as a prompt, and SFT imitates it whole
-    last_message: dict[str, Any] | None = None  # the demonstration with its tool calls, if it was a message
+    # Messages can hold more than the texts above, such as tool calls and reasoning. Where there are any, they count.
+    conversation: list[Message] | None = None  # the prompt and the demonstration together
+    pair: tuple[Message, Message] | None = None  # the chosen answer and the rejected one
+    labelled_bad: bool = False  # the row's label says not to imitate it, so it has no demonstration
+
+    def chat(self) -> list[Message]:
+        """The conversation that SFT learns from. It is empty if there is nothing to imitate."""
+        if self.conversation or self.demonstration is None:
+            return self.conversation or []
+        return [*as_messages(self.prompt), self.pair[0] if self.pair else as_answer(self.demonstration)]
 
     @property
     def key(self) -> str:

@@ -19,7 +19,16 @@ class PythonRows(tuple[dict[str, Any], ...]):
         return f"<{len(self):,} rows from Python>"
 
 
-def path_or_rows(name: str, value: Any) -> "str | PythonRows":
+Data = tuple[str, ...] | str | PythonRows  # several paths, one path, or the rows themselves
+
+
+def paths_of(data: Data | None) -> tuple[str, ...]:
+    if data is None or isinstance(data, PythonRows):
+        return ()
+    return (data,) if isinstance(data, str) else data
+
+
+def path_or_rows(name: str, value: Any) -> "Data":
     """The check of a data setting. An iterable is read once, here, so that a generator works too."""
     if isinstance(value, str | os.PathLike):
         return path_text(name, value)
@@ -40,7 +49,8 @@ def path_or_rows(name: str, value: Any) -> "str | PythonRows":
     if not items:
         raise UserError(f"{name} has no rows. If it is a generator, it may have been used up.")
     if all(_names_a_file(item) for item in items):
-        raise UserError(f"{name} is a list of files, {brief(items)}. Give one file, or the rows themselves.")
+        paths = tuple(path_text(name, item) for item in (sorted(items) if isinstance(value, set) else items))
+        return paths[0] if len(paths) == 1 else paths
     rows = [as_row(item, f"{name} row {number}") for number, item in enumerate(items, 1)]
     if isinstance(value, set | frozenset):  # its order differs from one process to the next
         rows.sort(key=str)

@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from nanorl.support.console import UserError
+from nanorl.support.text import decode
 from nanorl.tasks.download import fetch
 from nanorl.tasks.problems import Problem, Task, hold_out, tenth_by_hash
 
@@ -60,13 +61,10 @@ def _sentences(source: Path, name: str) -> list[Problem]:
     except (OSError, EOFError, tarfile.TarError) as error:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"cannot read {source} as an archive ({reason}). {_REMEDY}") from None
-    try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:  # the publisher's own files
-        text = content.decode("cp1252", errors="replace")
     problems = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if words := line.split():
+    for number, line in enumerate(decode(content, name).split("\n"), 1):
+        words = line.split()
+        if words:
             opening, rest = " ".join(words[:_OPENING]), "".join(f" {word}" for word in words[_OPENING:])
             problems.append(Problem(opening, None, rest, origin=f"{name} line {number}", raw=True))
     return problems

@@ -20,6 +20,8 @@ class TaskSettings:
     prompt_column: str | None = setting(None, "where the data has its prompts; a.b reaches inside a column")
     answer_column: str | None = setting(None, "where it has its gold answers")
     completion_column: str | None = setting(None, "where it has the completions that SFT imitates")
+    label_column: str | None = setting(None, "where false or 0 marks a completion that SFT must skip; or none")
+    all_turns: bool = setting(False, "SFT trains on every assistant message of a chat, and not only the last")
     prompt_template: str | None = setting(None, "text in which {prompt} and each {column} are filled in")
     system_prompt: str | None = setting(None, "a system message before every prompt")
     chat_arg: tuple[str, ...] = setting((), "NAME=VALUE for the chat template, as enable_thinking=false; repeatable")

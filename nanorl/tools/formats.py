@@ -12,11 +12,10 @@ import re
 from typing import Any
 
 from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import as_messages
+from nanorl.pretrained.tokenizer import Message
 from nanorl.support.console import UserError
 from nanorl.tools.functions import Call, Tools, failure, schema
 
-Message = dict[str, Any]
 Piece = tuple[list[int], bool]  # tokens, and whether the policy writes them
 _SHAPE = '{"name": ..., "arguments": {...}}'
 _BARE = re.compile(r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"')
@@ -122,7 +121,8 @@ class Template(Tags):
             bare = self.tokenizer.encode_chat(question, True)
             self.announce()
             offered = self.tokenizer.encode_chat(question, True) != bare
-            written = self._turn(question, {"role": "assistant", "content": "", "tool_calls": as_tool_calls([probe])})
+            asking = {"role": "assistant", "content": "", "tool_calls": as_tool_calls([probe])}
+            _, written = self.tokenizer.encode_turn(question, asking)
             readable = bool(written) and self.calls(written) == [probe._replace(result="")]
             return offered and readable and probe.result in self.tokenizer.decode(self.reply([probe]))
         except UserError:
@@ -153,15 +153,7 @@ class Template(Tags):
     def _stops(self, ids: list[int]) -> list[int]:
         return [place for place, token in enumerate(ids) if token in self.tokenizer.stop_ids]
 
-    def _turn(self, prompt: Any, message: Message) -> list[int]:
-        """What the model would have written for this message, up to its stop token."""
-        start = self.tokenizer.encode_chat(prompt, True)
-        whole = self.tokenizer.encode_chat([*prompt, message], False)
-        turn = whole[next((i for i, (a, b) in enumerate(zip(start, whole, strict=False)) if a != b), len(start)) :]
-        return turn[: stops[-1] + 1] if (stops := self._stops(turn)) else turn + self.tokenizer.stop_ids[:1]
-
     def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
-        question = as_messages(prompt)
         pieces: list[Piece] = []
         told: list[Call] = []
         for message in turns:
@@ -172,9 +164,10 @@ class Template(Tags):
                 raise UserError(
                     "the data has tools' replies within its text. Give --tool-format inline or tags to mask them."
                 )
-            calls = {"tool_calls": as_tool_calls(_calls_of(message))} if message.get("tool_calls") else {}
-            pieces += [(self.reply(told), False)] if told else []
-            pieces, told = [*pieces, (self._turn(question, message | calls), True)], []
+            if told:
+                pieces.append((self.reply(told), False))
+                told = []
+            pieces.append((self.tokenizer.encode_turn(prompt, message)[1], True))
         return pieces
 
 

@@ -1,16 +1,14 @@
 """The text side of `env.ToolUse`: notice a call in an action, run it, and write the reply within the limits."""
 
 import itertools
-from dataclasses import replace
-from typing import Any
 
 from nanorl.pretrained import Tokenizer
+from nanorl.pretrained.tokenizer import Message
 from nanorl.rollouts import Episode
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.settings import TaskSettings
 from nanorl.tools import functions
 from nanorl.tools.calculator import calculator
-from nanorl.tools.formats import Message, Template, as_tool_calls, choose_format
+from nanorl.tools.formats import Template, as_tool_calls, choose_format
 from nanorl.tools.functions import Call, Tools
 
 _CHARACTERS_PER_TOKEN = 64  # more than any token has, so that a huge result need not be tokenized whole
@@ -64,16 +62,3 @@ class Toolbox:
             )
             messages += [{"role": "tool", "name": call.name, "content": call.result} for call in made]
         return messages
-
-    def demonstration(self, problem: Problem, wanted: bool) -> tuple[Problem, list[int], set[int]]:
-        """The problem, less any calls after its question; all that follows as tokens; and which the tools wrote."""
-        prompt: Any = problem.prompt
-        turns = [problem.last_message or {"role": "assistant", "content": problem.demonstration}]
-        shown = turns[0]["content"] is not None
-        if problem.last_message and not isinstance(prompt, str):
-            asked = 1 + max((i for i, m in enumerate(prompt) if m["role"] == "user"), default=len(prompt))
-            prompt, turns = prompt[:asked], prompt[asked:] + turns
-        pieces = self.format.pieces(prompt, turns) if wanted and shown else []
-        acted = [acted for ids, acted in pieces for _ in ids]
-        told = {place for place, own in enumerate(acted) if not own}
-        return replace(problem, prompt=prompt), [token for ids, _ in pieces for token in ids], told

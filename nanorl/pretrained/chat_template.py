@@ -1,0 +1,51 @@
+"""A model's chat templates: Jinja programs that turn a list of messages into the text that the model reads."""
+
+import functools
+import json
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.sandbox
+
+from nanorl.support.console import UserError
+from nanorl.support.text import decode
+
+
+def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name: `default`, and sometimes `tool_use`. Template files win over tokenizer_config.json's `settings`."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    stored = settings.get("chat_template")
+    if files:
+        templates = {name: decode(path.read_bytes(), path.name) for name, path in files.items()}
+    elif isinstance(stored, list):
+        templates = {each["name"]: each["template"] for each in stored}
+    else:
+        templates = stored if isinstance(stored, dict) else {"default": stored or ""}
+    return {name: source for name, source in templates.items() if source}
+
+
+def fill(source: str, variables: dict[str, Any]) -> str:
+    try:
+        return _compiled(source).render(variables)
+    except (jinja2.TemplateError, TypeError) as error:
+        raise UserError(f"the model's chat template failed: {error}. --raw goes without it.") from None
+
+
+@functools.cache
+def _compiled(source: str) -> jinja2.Template:
+    # A template is a stranger's code, so it runs in a sandbox.
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.globals["raise_exception"] = _raise_exception
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML
+    # {% generation %} only labels the assistant's text for transformers, so it becomes a plain block.
+    return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%})", r"\1with", source))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

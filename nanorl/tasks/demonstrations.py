@@ -1,0 +1,110 @@
+"""What SFT imitates: which messages of a conversation are trained, and their tokens."""
+
+from dataclasses import dataclass, replace
+
+from nanorl.collect import Question
+from nanorl.pretrained import Tokenizer
+from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
+from nanorl.support.console import UserError, brief
+from nanorl.tasks.messages import last_question
+from nanorl.tasks.problems import Problem
+from nanorl.tools.formats import Piece
+from nanorl.tools.toolbox import Toolbox
+
+# Fields in which data sets say whether to train on a message. Of several, the last one in this list counts.
+_MARKS = ("weight", "train", "training", "loss")
+
+
+@dataclass(frozen=True)
+class Imitation:
+    tokenizer: Tokenizer
+    toolbox: Toolbox | None = None
+    raw: bool = False
+    all_turns: bool = False
+
+    def examples(self, problem: Problem) -> list[Question]:
+        """Each trained turn follows the very prompt that the model would get for it.
+
+        That is one sequence, unless the template rewrites earlier turns, as Qwen3's does by removing their reasoning.
+        """
+        if problem.document:  # the whole text is imitated, so only its first token is the prompt
+            ids = self.tokenizer.encode_prompt(problem.prompt, raw=True)
+            return [Question(problem, ids[:1], self.tokenizer.with_stop(ids[1:]))]
+        chat = problem.chat()
+        examples: list[Question] = []
+        for turn in self._turns(chat, problem):
+            posed = _posed(problem, chat, turn.start)
+            prompt, pieces = self._encode(problem, posed.prompt, chat[turn.start : turn.stop])
+            so_far = examples[-1].prompt + examples[-1].demonstration if examples else []
+            if so_far and prompt[: len(so_far)] == so_far:
+                examples[-1] = _extended(examples[-1], [(prompt[len(so_far) :], False), *pieces])
+            elif pieces:
+                examples.append(_extended(Question(posed, prompt, []), pieces))
+        return examples
+
+    def untrained_answers(self, problem: Problem) -> int:
+        """The assistant's messages that --all-turns would add."""
+        chat = problem.conversation or []
+        return len(replace(self, all_turns=True)._trained(chat, problem)) - len(self._trained(chat, problem))
+
+    def _trained(self, chat: list[Message], problem: Problem) -> list[int]:
+        """The indices of the trained messages: the last answer that is not marked as bad, and any marked as good."""
+        marks = {
+            index: _mark(chat[index], problem) for index in range(1, len(chat)) if chat[index]["role"] == "assistant"
+        }
+        allowed = [index for index in marks if marks[index] is not False]
+        if self.all_turns or not allowed:
+            return allowed
+        first = allowed[-1]
+        if self.toolbox:  # with the calls that led up to it, as in an episode
+            first = last_question(chat[:first]) + 1
+        return [index for index in allowed if marks[index] or index >= first]
+
+    def _turns(self, chat: list[Message], problem: Problem) -> list[range]:
+        """Each trained message. With tools, those that only tool replies separate are one turn."""
+        turns: list[range] = []
+        for index in self._trained(chat, problem):
+            if turns and self.toolbox and all(message["role"] == "tool" for message in chat[turns[-1].stop : index]):
+                turns[-1] = range(turns[-1].start, index + 1)
+            else:
+                turns.append(range(index, index + 1))
+        return turns
+
+    def _encode(self, problem: Problem, history: Prompt, messages: list[Message]) -> tuple[list[int], list[Piece]]:
+        tokenizer, raw = self.tokenizer, self.raw or problem.raw
+        if self.toolbox:
+            return tokenizer.encode_prompt(history, raw), self.toolbox.format.pieces(history, messages)
+        (answer,) = messages
+        if history is problem.prompt and as_messages(history)[-1]["role"] == "assistant":  # a begun answer goes on
+            return tokenizer.encode_prompt(history, raw), [(tokenizer.encode_completion(answer["content"], raw), True)]
+        prompt, ids = tokenizer.encode_turn(history, answer, raw)
+        if answer.get("tool_calls") and not tokenizer.decode(ids).strip():
+            return prompt, []  # the template has dropped the call, and an empty answer must not take its place
+        return prompt, [(ids, True)]
+
+
+def _mark(message: Message, problem: Problem) -> bool | None:
+    mark = None
+    for field in _MARKS:
+        if message.get(field) not in (None, 0, 1):
+            raise UserError(f"{problem.place}: a message's {field} must be 0 or 1, not {brief(message[field])}.")
+        if message.get(field) is not None:
+            mark = bool(message[field])
+    return mark
+
+
+def _posed(problem: Problem, chat: list[Message], start: int) -> Problem:
+    """The problem whose prompt is all that comes before the message `start`."""
+    if chat[:start] == as_messages(problem.prompt):
+        return problem
+    answers_the_last_question = start > last_question(chat)
+    return replace(problem, prompt=chat[:start], answer=problem.answer if answers_the_last_question else None)
+
+
+def _extended(example: Question, pieces: list[Piece]) -> Question:
+    tokens, told = list(example.demonstration), set(example.told)
+    for ids, is_trained in pieces:
+        if not is_trained:
+            told.update(range(len(tokens), len(tokens) + len(ids)))
+        tokens += ids
+    return example._replace(demonstration=tokens, told=told)

@@ -1,0 +1,33 @@
+r"""In JSON, TOML and Python, "\boxed" with one backslash is a backspace and "oxed". That is valid, and never meant."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from nanorl.support.console import warn
+from nanorl.tasks.cells import strings_in
+
+_LETTERS = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\t": "t", "\n": "n", "\r": "r"}
+# Tabs and line breaks are common in text, so they only count before the rest of a well-known LaTeX command.
+_LOST_BACKSLASH = re.compile(
+    r"[\a\x08\f\v][a-z]{2,}"
+    r"|\t(?:imes|heta|riangle|ilde|frac|ext(?:bf|it|rm)?(?=\{))(?![a-z])"
+    r"|\r(?:ight|ightarrow|ho|angle|floor|ceil)(?![a-z])"
+    r"|\n(?:abla|otin|eq(?= [^=]))(?![a-z])"
+)
+
+
+def warn_of_lost_backslashes(values: Iterable[tuple[str, Any]]) -> None:
+    """Each value comes with the place where it stands. One warning covers them all."""
+    commands: dict[str, None] = {}
+    places: dict[str, None] = {}
+    for place, value in values:
+        for text in strings_in(value):
+            for found in _LOST_BACKSLASH.findall(text):
+                commands[f"\\{_LETTERS[found[0]]}{found[1:]}"] = places[place] = None
+    if places:
+        first, others = next(iter(commands)), f" and {len(places) - 1:,} more rows" if len(places) > 1 else ""
+        warn(
+            f"{next(iter(places))}{others}: the backslash of {', '.join(list(commands)[:5])} was read as an escape, "
+            f"so {first[:2]} became a control character. Write it twice, as in \\{first}."
+        )

@@ -1,0 +1,92 @@
+"""The layouts that pairs of answers come in: with a prompt, as two whole texts or chats, and OpenAI's."""
+
+import os
+import re
+from typing import Any
+
+from nanorl.pretrained.tokenizer import Message, Prompt, as_answer
+from nanorl.support.console import UserError
+from nanorl.tasks.cells import lookup
+from nanorl.tasks.columns import Columns
+from nanorl.tasks.messages import text_or_messages
+from nanorl.tasks.problems import Problem
+
+OPENAI_COLUMNS = ("subreddit", "title", "post", "summary", "reference")
+TIE_COLUMNS = ("score_chosen", "score_rejected")
+
+
+def from_openai(cells: dict[str, Any], origin: str) -> dict[str, Any]:
+    """A post or a comparison of Stiennon et al., in the usual columns. Any other row stays as it is."""
+    if "summaries" in cells and "info" in cells:
+        return _comparison(cells, origin)
+    if cells.keys() >= {"subreddit", "title", "post", "summary"} and "prompt" not in cells:
+        return cells | {"prompt": _post_prompt(cells), "completion": cells["summary"] and f" {cells['summary']}"}
+    return cells
+
+
+def _post_prompt(post: dict[str, Any]) -> str:
+    if post.get("post") is not None:
+        return f"SUBREDDIT: r/{post['subreddit']}\n\nTITLE: {post['title']}\n\nPOST: {post['post']}\n\nTL;DR:"
+    return f"TITLE: {post['title']}\n\nARTICLE: {post['article']}\n\nTL;DR:"
+
+
+def _comparison(cells: dict[str, Any], origin: str) -> dict[str, Any]:
+    """Without a choice, it is a tie."""
+    try:
+        first, second = cells["summaries"]
+        prompt = _post_prompt(cells["info"])
+        chosen, rejected = {0: (first, second), 1: (second, first)}.get(cells.get("choice", -1), (first, first))
+        reference = next((each["text"] for each in (first, second) if each.get("policy") == "ref"), None)
+        return {"prompt": prompt, "chosen": chosen["text"], "rejected": rejected["text"], "reference": reference}
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{origin} is not a whole comparison, with a post and two summaries ({error!r}).") from None
+
+
+def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
+    chosen = text_or_messages(lookup(cells, columns.chosen), origin)
+    rejected = text_or_messages(lookup(cells, columns.rejected), origin)
+    if chosen is None or rejected is None:
+        return Problem(prompt or "", origin=origin)  # it is skipped and counted later
+    is_whole_text = prompt is None and isinstance(chosen, str) and isinstance(rejected, str)
+    if is_whole_text:
+        prompt = _shared_text(str(chosen), str(rejected))
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+
+    *before, good = [as_answer(chosen)] if isinstance(chosen, str) else chosen
+    *before_bad, bad = [as_answer(rejected)] if isinstance(rejected, str) else rejected
+    if before != before_bad or (prompt is None and not before):
+        raise UserError(f"{origin}: chosen and rejected must be one conversation, up to their last messages.")
+    if good["role"] != "assistant" or bad["role"] != "assistant":
+        raise UserError(f"{origin}: chosen and rejected must each end with an assistant's message.")
+    if before and columns.prompt_is("messages", "conversations"):  # that is usually a copy of the chosen one
+        prompt = None
+    prompt = _whole_prompt(prompt, before, good)
+    score, other_score = (cells.get(name) for name in TIE_COLUMNS)
+    if score is not None and score == other_score:
+        bad = good
+    return Problem(
+        prompt,
+        demonstration=good["content"],
+        rejected=bad["content"],
+        origin=origin,
+        raw=is_whole_text,
+        pair=(good, bad),
+    )
+
+
+def _whole_prompt(prompt: Prompt | None, before: list[Message], chosen: Message) -> Prompt:
+    """The messages `before` the two answers are the whole prompt, unless the prompt's own messages lead up to them."""
+    if not isinstance(prompt, list):
+        return before or prompt or ""
+    if prompt[-1] == chosen:
+        prompt = prompt[:-1]
+    return before if before[: len(prompt)] == prompt else prompt + before
+
+
+def _shared_text(chosen: str, rejected: str) -> str:
+    """The prompt that two texts leave implicit: up to their last shared "Assistant:", or their last whole word."""
+    common = os.path.commonprefix([chosen, rejected])
+    turns, marker, _ = common.rpartition("Assistant:")
+    if marker:
+        return turns + marker
+    return common[: max((gap.start() for gap in re.finditer(r"\s+", common)), default=0)]

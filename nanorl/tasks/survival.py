@@ -1,0 +1,121 @@
+"""Does every part of a conversation reach the model? A chat template may drop a role, a field or old reasoning.
+
+To find out, we replace each text in the conversation by a numbered probe, encode that as we do the real one, and look
+for the probes in the tokens. Most rows of a file give the same probes, so this is done only a few times.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from nanorl.pretrained import Tokenizer
+from nanorl.pretrained.tokenizer import Message, map_strings
+from nanorl.support.console import warn
+from nanorl.tasks.cells import strings_in
+
+Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
+
+_NOT_TEXT = ("role", "name", "type", "id", "tool_call_id")
+
+
+class Survival:
+    def __init__(self, tokenizer: Tokenizer, encode: Encode, raw: bool) -> None:
+        self._tokenizer = tokenizer
+        self._encode = encode
+        self._uses_template = tokenizer.has_template and not raw
+        self._lost: dict[str, list[str]] = {}  # a conversation of probes -> what it loses
+        self._findings: dict[str, dict[str, None]] = defaultdict(dict)  # a warning -> the places of its rows
+        self._end_of_a_prompt = ""  # what the template puts after a question
+        if self._uses_template:
+            rendered = tokenizer.decode(tokenizer.encode_prompt(_probe(0)), special=True)
+            self._end_of_a_prompt = rendered.rpartition(_probe(0))[2].strip()
+
+    def check(self, chat: list[Message], place: str) -> None:
+        probes, parts = _with_probes(chat)
+        key = json.dumps(probes, default=str)
+        if key not in self._lost:
+            self._lost[key] = self._lost_parts(probes, parts)
+        for part in self._lost[key]:
+            self.note(f"{part} does not reach the model. {self._cause()}", place)
+        if self._uses_template:
+            self._check_for_template_text(chat, place)
+
+    def note(self, finding: str, place: str) -> None:
+        self._findings[finding][place] = None
+
+    def report(self, rows: int) -> None:
+        for finding, places in self._findings.items():
+            warn(f"in {len(places):,} of {rows:,} rows, {finding} See {next(iter(places))}.")
+
+    def _lost_parts(self, probes: list[Message], parts: list[str]) -> list[str]:
+        text = self._tokenizer.decode(self._encode(probes), special=True)
+        lost = [part for number, part in enumerate(parts) if _probe(number) not in text]
+        system = self._tokenizer.system
+        if text and system and self._tokenizer.decode(self._tokenizer.encode(system)).strip() not in text:
+            lost.append("the system prompt")
+        return list(dict.fromkeys(lost))
+
+    def _cause(self) -> str:
+        if self._uses_template:
+            return "The chat template leaves it out, or it comes after the last answer that is trained."
+        return "Without a chat template, only the content of messages is read, up to the last answer that is trained."
+
+    def _check_for_template_text(self, chat: list[Message], place: str) -> None:
+        spelled = [token for text in strings_in(chat) for token in self._tokenizer.special_tokens_in(text)]
+        ending = self._end_of_a_prompt
+        if spelled:
+            found = f"a message spells out the special token {spelled[0]}, which stays plain text"
+        elif len(ending) > 3 and any(message["content"].rstrip().endswith(ending) for message in chat):
+            found = f"a message ends with {ending!r}, which the chat template adds again"
+        else:
+            return
+        self.note(f"{found}. If the data has been through a chat template already, give --raw.", place)
+
+
+def _probe(number: int) -> str:
+    return f"70707{number}80808"  # digits, which every tokenizer keeps
+
+
+def _with_probes(chat: list[Message]) -> tuple[list[Message], list[str]]:
+    """The conversation with probes for its texts, and for each probe what it stands for."""
+    parts: list[str] = []
+    probes = []
+    for message in chat:
+        whose = f"{'an' if message['role'] == 'assistant' else 'a'} {message['role']} message"
+        copy: Message = {}
+        for field, value in message.items():
+            if field == "content":
+                copy[field] = _probed_content(value, whose, parts)
+            elif field == "tool_calls":
+                copy[field] = [_probed_call(call, _add_probe("a tool call", parts)) for call in value]
+            elif field not in _NOT_TEXT and any(text.strip() for text in strings_in(value)):
+                copy[field] = _probed_value(value, _add_probe(f"the {field} of {whose}", parts))
+            else:
+                copy[field] = value
+        probes.append(copy)
+    return probes, parts
+
+
+def _add_probe(part: str, parts: list[str]) -> str:
+    parts.append(part)
+    return _probe(len(parts) - 1)
+
+
+def _probed_content(content: str, whose: str, parts: list[str]) -> str:
+    """Reasoning gets its own probe, and its tags stay, since templates look for them."""
+    pieces = re.split(r"(</?think>)", content)  # the odd pieces are the tags
+    for index in range(0, len(pieces), 2):
+        if pieces[index].strip():
+            is_reasoning = "</think>" in pieces[index:]
+            pieces[index] = _add_probe(f"the reasoning in {whose}" if is_reasoning else whose, parts)
+    return "".join(pieces)
+
+
+def _probed_call(call: dict[str, Any], probe: str) -> dict[str, Any]:
+    return call | {"function": {"name": probe, "arguments": {"text": probe}}}
+
+
+def _probed_value(value: Any, probe: str) -> Any:
+    return map_strings(value, lambda _: probe)

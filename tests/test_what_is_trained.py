@@ -1,0 +1,275 @@
+"""The model is trained on what the user's data means, and --dry-run shows how that was read."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+import nanorl
+from nanorl import UserError
+from nanorl.run.cli import main
+from nanorl.tasks.catalog import load_task
+from nanorl.tasks.reader import read_problems
+from nanorl.tasks.settings import TaskSettings
+from tests.support import CASES, QUICK, ROOT, flags, metrics, random_model, resume, train, write_rows
+
+DATA = CASES / "data"
+TOOLS = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endfor %}"
+)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    templates = {path.stem: path.read_text() for path in (CASES / "templates").iterdir()}
+    templates["tools"] = TOOLS + "{% if add_generation_prompt %}[assistant]{% endif %}"
+    folders = {name: random_model(tmp_path_factory.mktemp(name) / "model", eos_token_id=256) for name in templates}
+    for name, folder in folders.items():
+        (folder / "chat_template.jinja").write_text(templates[name])
+    return folders | {"plain": random_model(tmp_path_factory.mktemp("plain") / "model", eos_token_id=256)}
+
+
+@pytest.fixture
+def dry_run(models, capsys, tmp_path):
+    """All that the command prints for a file of the cases, or for rows. Every row is both trained on and held out."""
+
+    def run(data, template="chat", status=0, **settings):
+        path = DATA / data if isinstance(data, str) else write_rows(tmp_path / "rows.jsonl", data)
+        given = {"model": models[template], "data": path, "eval_data": path, "algo": "sft", "device": "cpu"} | settings
+        assert main(["train", "--dry-run", *flags(**given)]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def trained(models):
+    """The trained text of every example in a file."""
+
+    def texts(data, **settings):
+        policy = nanorl.load(models["chat"], device="cpu")
+        source = nanorl.make_source(policy, DATA / data if isinstance(data, str) else data, algo="sft", **settings)
+        kept = [[t for place, t in enumerate(q.demonstration) if place not in q.told] for q in source.questions]
+        return [policy.tokenizer.decode(tokens) for tokens in kept]
+
+    return texts
+
+
+def test_answers_that_are_marked_as_bad_are_not_imitated(trained, capsys):
+    assert trained("label_false.jsonl") == ["13", "17"]
+    assert "skipped 2 of 4 rows, with a label of false or 0" in capsys.readouterr().err
+    assert trained("weight_zero.jsonl") == trained("weight_zero.jsonl", all_turns=True) == ["5", "9", "13"]
+    rows = [{"instruction": "Q", "output": text, "kto_tag": tag} for text, tag in [("bad", "False"), ("good", "True")]]
+    assert trained(rows) == ["good"]
+    turns = [("human", "Q", None), ("gpt", "good", None), ("human", "Sure?", None), ("gpt", "bad", False)]
+    assert trained([{"conversations": [{"from": a, "value": b, "train": c} for a, b, c in turns]}]) == ["good"]
+    with pytest.raises(UserError, match="weight must be 0 or 1, not 0.5"):
+        trained([{"messages": [user("Q"), assistant("A", weight=0.5)]}])
+
+
+def test_a_label_that_is_a_class_gets_the_true_reason_and_a_way_to_keep_its_rows(trained, capsys):
+    assert trained("class_labels.jsonl") == ["good"] * 3
+    assert re.search("3 of 6 rows, with a label of false or 0.*--label-column none", capsys.readouterr().err)
+    assert len(trained("class_labels.jsonl", label_column="none")) == 6
+    assert len(trained("class_labels.jsonl", completion_column="label")) == 6
+    assert len(trained([{"prompt": "Q", "completion": "A", "label": number} for number in range(3)])) == 3
+
+
+def test_a_small_file_trains_even_if_the_rows_chosen_for_evaluation_are_all_skipped(models, tmp_path):
+    for good in ({0, 1}, {2, 3}):  # one of the two has a bad row held out
+        rows = [{"prompt": str(number), "completion": "A", "label": number in good} for number in range(4)]
+        out = train(models["plain"], tmp_path / str(min(good)), algo="sft", data=rows, steps=1)
+        assert metrics(out)[-1]["eval/problems"] == 1
+
+
+def test_roles_are_mapped_and_others_are_refused_by_name(dry_run):
+    assert "[user]What is 2 + 3?<|end|>[assistant]«5<|end|>»" in dry_run("role_human.jsonl")
+    assert "tokens:\n[user]10+1=<|end|>[assistant]\n" in dry_run("role_capital.jsonl", algo="grpo")
+    said = dry_run([{"messages": [{"role": "narrator", "content": "Q"}, assistant("A")]}], status=2)
+    assert "line 1 has a message with the role 'narrator'" in said
+
+
+def test_sharegpts_tool_calls_reach_the_model_or_are_reported(dry_run):
+    call = json.dumps([{"type": "function", "function": {"name": "stock", "arguments": {"bin": 2}}}])
+    said = dry_run("sharegpt_tools.jsonl", "tools", all_turns=True)
+    assert f"[assistant]«{call}<|end|>»[tool]33<|end|>[assistant]«There are 33.<|end|>»" in said
+    assert "does not reach" not in said
+    for template in ("chat", "plain"):
+        assert "in 3 of 3 rows, a tool call does not reach the model" in dry_run("sharegpt_tools.jsonl", template)
+
+
+def test_arguments_that_are_json_text_are_not_quoted_twice(dry_run):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}]
+    assert '"arguments": {"a": 1}' in dry_run([{"messages": [user("Q"), assistant(None, tool_calls=calls)]}], "tools")
+
+
+def test_the_target_is_what_the_template_renders(dry_run):
+    assert "[assistant]«<think>Count on 3 from 2.</think>5<|end|>»" in dry_run("reasoning_field.jsonl")
+    said = dry_run("reasoning_field.jsonl", "opens_think")
+    assert "[assistant]«5<|end|>»" in said and "the reasoning_content of an assistant message does not reach" in said
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "answer", "shown"),
+    [
+        ("opens_think", {}, "<think>\nHm.\n</think>5", "[assistant]<think>\n«Hm.\n</think>5<|end|>»"),
+        ("opens_think", {}, "<think>Hm.</think>5", "[assistant]«<think>Hm.</think>5<|end|>»"),
+        ("opens_think", {}, "Hm.</think>5", "[assistant]<think>\n«Hm.</think>5<|end|>»"),
+        ("chat", {"chat_arg": "enable_thinking=false"}, "5", "[assistant]<think></think>«5<|end|>»"),
+        (
+            "chat",
+            {"chat_arg": "enable_thinking=false"},
+            "<think>Hm.</think>5",
+            "[assistant]«<think>Hm.</think>5<|end|>»",
+        ),
+    ],
+)
+def test_think_is_opened_once_and_closed_once(template, settings, answer, shown, dry_run):
+    assert shown in dry_run([{"prompt": "Q", "completion": answer}], template, **settings)
+    assert dry_run("think_in_answer.jsonl", "opens_think").count("<think>") == 1
+
+
+def test_earlier_answers_are_reported_and_a_flag_trains_them(dry_run):
+    rows = [{"messages": [message for n in "123" for message in (user(f"Q{n}"), assistant(f"A{n}"))]}]
+    said = dry_run(rows)
+    assert re.findall("«(A.*?)»", said) == ["A3<|end|>"] and "only the last answer is trained" in said
+    said = dry_run(rows, all_turns=True)
+    assert "[user]Q1<|end|>[assistant]«A1<|end|>»[user]Q2<|end|>[assistant]«A2<|end|>»[user]Q3<|end|>" in said
+    assert re.findall("«(A.*?)»", dry_run(rows, "plain", all_turns=True)) == ["A1<|end|>", "A2<|end|>", "A3<|end|>"]
+
+
+def test_all_turns_train_and_evaluation_still_asks_the_last_question(models, tmp_path):
+    rows = [{"messages": [user(f"Q{n}"), assistant("A"), user("Sum?"), assistant("7")], "answer": 7} for n in range(4)]
+    out = train(models["chat"], tmp_path, algo="sft", data=rows, all_turns=True, max_new_tokens=40, steps=1)
+    assert metrics(out)[-1]["grad_norm"] > 0 and "eval/accuracy" in metrics(out)[-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "unused"),
+    [
+        ("choices.jsonl", "choices"),
+        ("history.jsonl", "history"),
+        ("context_later.jsonl", "context"),
+        ("code_tasks.jsonl", "code, test_list"),
+        ("images.jsonl", "images"),
+    ],
+)
+def test_every_unused_column_is_named(file, unused, dry_run):
+    assert f"  unused: {unused}\n" in dry_run(file)
+
+
+def test_the_reading_is_shown_in_a_real_run_and_follows_the_flags(models, tmp_path, capsys):
+    train(models["plain"], tmp_path, data=DATA / "choices.jsonl", steps=0, prompt_template="{prompt} {choices}")
+    said = capsys.readouterr().err
+    assert "--prompt-template: prompt, choices\n  prompt: question\n" in said and "unused" not in said
+    load_task(
+        None, str(DATA / "choices.jsonl"), None, hold_out=False, settings=TaskSettings(prompt_template="{choices}")
+    )
+    said = capsys.readouterr().err
+    assert "unused: question\n" in said and "--prompt-template turns 3 different prompts into 1" in said
+    load_task(None, str(ROOT / "data" / "layouts" / "verl.parquet"), None)
+    assert "prompt: prompt\n  gold answer: reward_model.ground_truth\n" in capsys.readouterr().err
+
+
+def test_an_empty_cell_is_reported_and_no_other_column_stands_in(dry_run, tmp_path):
+    assert [problem.answer for problem in read_problems(DATA / "fallback.csv")] == ["2", None]
+    assert "gold answer: answer (empty in 1 of the rows, first in fallback.csv line 3)" in dry_run("fallback.csv")
+    rows = [{"prompt": "Q", "completion": "So 7.", "answer": 7}, {"prompt": "R", "answer": 8}]
+    assert "skipped 1 of 2 rows, with no completion" in dry_run(rows)
+    write_rows(tmp_path / "train-0.jsonl", [{"prompt": "Q", "answer": 7}])
+    write_rows(tmp_path / "train-1.jsonl", [{"prompt": "R", "solution": "8"}])
+    assert [problem.answer for problem in load_task(None, str(tmp_path), None, hold_out=False).held_out] == ["7", None]
+
+
+def test_two_spellings_of_a_column_need_the_flag(dry_run):
+    rows = [{"prompt": "Q", "Answer": "7", "answer": "8"}]
+    assert "['Answer', 'answer']. Choose one with --answer-column" in dry_run(rows, status=2)
+    assert "«7<|end|>»" in dry_run(rows, answer_column="Answer")
+
+
+def test_a_named_completion_column_wins_over_the_last_message(trained):
+    assert trained([{"messages": [user("Q"), assistant("draft")], "edited": "final"}], completion_column="edited") == [
+        "final"
+    ]
+
+
+def test_a_completion_that_is_an_object_is_imitated_as_json(trained):
+    assert trained([{"prompt": "Q", "output": {"from": "Oslo", "ok": True}}]) == ['{"from": "Oslo", "ok": true}']
+
+
+def test_a_backslash_that_was_read_as_an_escape_is_named(dry_run):
+    assert r"latex.jsonl line 1: the backslash of \frac, \times, \boxed was read as" in dry_run("latex.jsonl")
+    assert r"--system-prompt: the backslash of \boxed" in dry_run("questions.jsonl", recipe=DATA / "boxed.toml")
+    assert "the backslash" not in dry_run([{"prompt": "if x:\n\treturn \\frac\ntext\nnext", "answer": 1}])
+
+
+def test_a_prompt_that_has_been_through_the_template_gets_a_warning_that_names_raw(dry_run):
+    assert "give --raw" in dry_run("templated.jsonl", algo="grpo")
+    assert "--raw." not in dry_run("templated.jsonl", algo="grpo", raw=True) + dry_run("questions.jsonl", algo="grpo")
+
+
+def test_a_template_without_special_tokens_is_noticed_too(models, dry_run, tmp_path):
+    model = shutil.copytree(models["plain"], tmp_path / "model")
+    (model / "chat_template.jinja").write_text("[INST] {{ messages[-1].content }} [/INST]")
+    said = dry_run([{"prompt": "[INST] Q [/INST]", "answer": 1}], algo="grpo", model=model, system_prompt="Be brief.")
+    assert "ends with '[/INST]', which the chat template adds again" in said
+    assert "the system prompt does not reach the model" in said
+
+
+@pytest.mark.parametrize("settings", [{}, {"completion_column": "messages"}])
+def test_a_prompt_beside_its_conversation_is_asked_once(settings, dry_run):
+    said = dry_run("prompt_and_messages.jsonl", **settings)
+    assert "marked:\n[user]What is 2 + 3?<|end|>[assistant]«5<|end|>»\n" in said and "does not reach" not in said
+    said = dry_run([{"prompt": "Be brief.", "messages": [user("Q"), assistant("A")]}], **settings)
+    assert "the prompt column does not reach the model" in said
+
+
+def test_sharegpts_pairs_are_read_and_shown(dry_run):
+    said = dry_run("sharegpt_pairs.jsonl", algo="reward")
+    assert "3 training rows" in said
+    assert re.findall(r"\[user\]What is 2 \+ 1\?<\|end\|>\[assistant\]«(.)<\|end\|>»", said) == ["3", "2"]
+
+
+def test_a_pair_keeps_the_fields_of_its_messages(dry_run):
+    chosen, rejected = (assistant("5", reasoning_content=text) for text in ("Count.", "Guess."))
+    rows = [{"prompt": "Q", "chosen": chosen, "rejected": rejected}]
+    assert "<think>«Guess.</think>5<|end|>»" in dry_run(rows, algo="reward")
+    assert "differ only in what does not reach the model" in dry_run(rows, "opens_think", algo="reward", status=2)
+
+
+def test_a_missing_shard_is_named(capsys):
+    load_task(None, str(DATA / "shards_gap"), None)
+    assert re.search("1 of the 3 shards .* missing.*: train-00001-of-00003", capsys.readouterr().err)
+
+
+def test_data_may_be_repeated_and_each_file_has_its_own_columns(models, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(DATA)
+    files = ["questions.jsonl", "gold_column.jsonl"]
+    settings = QUICK | {"model": models["plain"], "data": files, "eval_data": files, "steps": 0, "eval_problems": 9}
+    assert main(["train", *flags(**settings, out=tmp_path)]) == 0
+    said = "".join(capsys.readouterr())
+    assert "6 training rows, 6 held out" in said and "prompt: question" in said and "prompt: prompt" in said
+    monkeypatch.chdir(tmp_path)
+    assert metrics(resume(tmp_path, steps=1))[-1]["eval/problems"] == 6
+    assert nanorl.Config(data=[DATA / name for name in files]).data == tuple(str(DATA / name) for name in files)
+
+
+@pytest.mark.parametrize("template", ["{{ question }}", "Solve {}", "Solve $question"])
+def test_a_prompt_template_without_a_field_is_blamed(template):
+    with pytest.raises(UserError, match="--prompt-template .* has no field.*'question'"):
+        read_problems(DATA / "questions.jsonl", TaskSettings(prompt_template=template))
+
+
+def test_a_column_in_braces_that_is_not_filled_in_gets_a_warning(capsys):
+    template = r'{question} {{ choices }} {choices[0]} \boxed{answer} {{"answer": 1}}'
+    read_problems(DATA / "choices.jsonl", TaskSettings(prompt_template=template))
+    assert re.findall(r"template: (.*) stays as text", capsys.readouterr().err) == ["{{ choices }}", "{choices[0]}"]
