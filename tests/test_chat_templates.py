@@ -146,9 +146,12 @@ def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_is_r
             assert "skipped 1 of 2 rows, with no answer to imitate" in said
             continue
         assert ("--all-turns" in said) == (wanted != answers)
+        left_out = json.dumps(chat[wanted[-1] + 1 :], ensure_ascii=False)
+        assert ("the last messages are left out" in said) == (left_out != "[]")
+        texts = {text: part for text, part in texts.items() if text not in left_out}
         read = "".join(ours.decode(question.prompt + question.demonstration, special=True) for question in questions)
         rows_with_a_loss += bool(assert_reached_or_reported(texts, read, said))
-    assert 10 < rows_with_a_loss < 140
+    assert 0 < rows_with_a_loss < 140  # both outcomes were tried
 
 
 def test_every_text_of_a_prompt_arrives_or_is_reported(family, capsys):

@@ -30,8 +30,8 @@ from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
 from nanorl.tasks.problems import Task
 from nanorl.tasks.python_rows import paths_of
-from nanorl.tasks.questions import NoRowLeft
 from nanorl.tasks.reward_model import open_reward_model
+from nanorl.tasks.row_report import NoRowLeft
 from nanorl.tasks.scoring import Scorer
 from nanorl.tools.functions import Tools
 
@@ -164,7 +164,7 @@ def _questions(
     )
     train = encode(task.train, all_turns=config.all_turns)
     try:
-        return train, encode(setup.some_of(task.held_out, config.eval_problems))
+        return train, encode(setup.some_of(task.held_out, config.eval_problems), name="held-out rows")
     except NoRowLeft as error:
         # Of a small file, the few rows that we chose to hold out may all be ones that are skipped.
         spare = next(problem for problem in reversed(task.train) if problem.place == train[-1].problem.place)
@@ -174,7 +174,7 @@ def _questions(
         if config.eval_data or not train:
             raise
         warn(f"of the held-out rows, {error} So {spare.place} is held out instead.")
-        return train, encode(moved)
+        return train, encode(moved, name="held-out rows")
 
 
 def _marked(episode: Episode, tokenizer: Tokenizer) -> str:

@@ -19,7 +19,7 @@ from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import as_row
-from nanorl.tasks.questions import encode_prompts
+from nanorl.tasks.questions import encode
 from nanorl.tasks.reader import as_problems, numbered
 from nanorl.tasks.scoring import Scorer
 from nanorl.tasks.settings import TaskSettings
@@ -124,8 +124,7 @@ def pose(
     collector = setup.make_collector(
         pretrained.tokenizer, settings, scorer, load_tools(settings), settings.sampling(max_new_tokens=1)
     )
-    questions = encode_prompts(problems, collector.tokenizer, settings.raw)
-    prompts = [question.prompt for question in questions]
+    prompts = collector.tokenizer.encode_prompts([(problem.prompt, settings.raw) for problem in problems])
     if not all(prompts):
         raise UserError("a prompt is empty, and this model needs at least one token to go on from.")
     context, longest = pretrained.arch.context, max(map(len, prompts))
@@ -136,7 +135,7 @@ def pose(
             "Shorten it, or lower --max-new-tokens."
         )
     collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
-    return collector, questions
+    return collector, encode(problems, collector.tokenizer, raw=settings.raw, limit=longest)
 
 
 def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:

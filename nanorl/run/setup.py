@@ -59,6 +59,7 @@ def make_questions(
     raw: bool,
     max_prompt_tokens: int,
     all_turns: bool = False,
+    name: str = "rows",
 ) -> list[Question]:
     """With the completions that the `algorithm` takes from the data. Rows that are too long are skipped."""
     tokenizer, new_tokens = collector.tokenizer, collector.sampling.max_new_tokens
@@ -67,7 +68,13 @@ def make_questions(
     limit = min(max_prompt_tokens, arch.context - new_tokens)
     if algorithm and algorithm.source == "pairs":
         return encode_pairs(
-            problems, tokenizer, raw=raw, limit=limit, completion_limit=new_tokens, for_policy=not algorithm.scalar_head
+            problems,
+            tokenizer,
+            raw=raw,
+            limit=limit,
+            completion_limit=new_tokens,
+            for_policy=not algorithm.scalar_head,
+            name=name,
         )
     imitates = algorithm is not None and algorithm.source == "demonstrations"
     if all_turns and not imitates:
@@ -80,6 +87,7 @@ def make_questions(
         demonstration_limit=new_tokens if imitates else 0,
         toolbox=collector.toolbox,
         all_turns=all_turns,
+        name=name,
     )
 
 

@@ -6,6 +6,7 @@ from nanorl.collect import Question
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
+from nanorl.tasks.cells import strings_in
 from nanorl.tasks.messages import last_question
 from nanorl.tasks.problems import Problem
 from nanorl.tools.formats import Piece
@@ -42,10 +43,29 @@ class Imitation:
                 examples.append(_extended(Question(posed, prompt, []), pieces))
         return examples
 
-    def untrained_answers(self, problem: Problem) -> int:
-        """The assistant's messages that --all-turns would add."""
-        chat = problem.conversation or []
-        return len(replace(self, all_turns=True)._trained(chat, problem)) - len(self._trained(chat, problem))
+    def all_tokens(self, chat: list[Message]) -> list[int]:
+        examples = self.examples(Problem("", conversation=chat))
+        return [token for example in examples for token in example.prompt + example.demonstration]
+
+    def used_messages(self, problem: Problem) -> list[Message]:
+        """The conversation up to its last trained answer."""
+        chat = problem.chat()
+        return chat[: self._trained(chat, problem)[-1] + 1]
+
+    def findings(self, problem: Problem) -> list[str]:
+        """A sentence for each part of a conversation that the user may expect to be trained on, and that is not."""
+        chat, findings = problem.conversation, []
+        if not chat:
+            return []
+        if self._trained(chat, problem) != replace(self, all_turns=True)._trained(chat, problem):
+            findings.append(
+                "only the last answer is trained, and earlier ones are context. --all-turns trains them all."
+            )
+        if self.used_messages(problem) != chat:
+            findings.append("the last messages are left out, since they are marked as bad or get no good answer.")
+        if isinstance(problem.prompt, str) and not any(problem.prompt.strip() in text for text in strings_in(chat)):
+            findings.append("the prompt column does not reach the model: SFT reads the conversation, which lacks it.")
+        return findings
 
     def _trained(self, chat: list[Message], problem: Problem) -> list[int]:
         """The indices of the trained messages: the last answer that is not marked as bad, and any marked as good."""

@@ -1,6 +1,5 @@
 """Pairs of answers, one preferred, as token ids."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from nanorl.collect import Question
@@ -8,8 +7,8 @@ from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, as_answer, as_messages
 from nanorl.support.console import warn
 from nanorl.tasks.problems import Problem
-from nanorl.tasks.questions import report_skipped
 from nanorl.tasks.reward_model import shared_length
+from nanorl.tasks.row_report import RowReport
 from nanorl.tasks.survival import Survival
 
 
@@ -21,13 +20,14 @@ def encode_pairs(
     limit: int,
     completion_limit: int,
     for_policy: bool = False,
+    name: str = "rows",
 ) -> list[Question]:
     """Each pair as the tokens that its texts share, and the rest of each. A long answer loses its end.
 
     A policy gives no log-prob to a text's first token, so `for_policy` the two texts must share at least that one.
     """
     questions, cut = [], 0
-    skipped = defaultdict(list)
+    report = RowReport(len(problems), name)
     survival = Survival(tokenizer, lambda chat: tokenizer.encode_dialogue(chat[:-1], chat[-1], raw), raw)
     for problem in problems:
         whole = problem.pair or (as_answer(problem.demonstration or ""), as_answer(problem.rejected or ""))
@@ -51,12 +51,11 @@ def encode_pairs(
         else:
             questions.append(Question(problem, chosen[:shared], chosen[shared:], rejected[shared:]))
             cut += answers != whole
-            for answer in whole:
-                survival.check([*as_messages(problem.prompt), answer], problem.place)
+            good, bad = ([*as_messages(problem.prompt), answer] for answer in whole)
+            report.note(problem, survival.findings(good) + survival.findings(bad))
             continue
-        skipped[fault].append(problem.place)
-    report_skipped(skipped, len(problems))
-    survival.report(len(problems))
+        report.skip(problem, fault)
+    report.finish()
     if cut:
         warn(
             f"{cut:,} of {len(questions):,} pairs have an answer cut to {completion_limit:,} tokens (--max-new-tokens)."

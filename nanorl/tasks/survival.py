@@ -6,13 +6,11 @@ for the probes in the tokens. Most rows of a file give the same probes, so this 
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, map_strings
-from nanorl.support.console import warn
 from nanorl.tasks.cells import strings_in
 
 Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
@@ -25,44 +23,31 @@ class Survival:
         self._tokenizer = tokenizer
         self._encode = encode
         self._uses_template = tokenizer.has_template and not raw
-        self._lost: dict[str, list[str]] = {}  # a conversation of probes -> what it loses
-        self._findings: dict[str, dict[str, None]] = defaultdict(dict)  # a warning -> the places of its rows
+        self._losses: dict[str, list[str]] = {}  # for each conversation of probes that we have tried
         self._end_of_a_prompt = ""  # what the template puts after a question
         if self._uses_template:
             rendered = tokenizer.decode(tokenizer.encode_prompt(_probe(0)), special=True)
             self._end_of_a_prompt = rendered.rpartition(_probe(0))[2].strip()
 
-    def check(self, chat: list[Message], place: str) -> None:
+    def findings(self, chat: list[Message]) -> list[str]:
+        """A sentence for each way in which the model would not read this conversation as it is written."""
         probes, parts = _with_probes(chat)
         key = json.dumps(probes, default=str)
-        if key not in self._lost:
-            self._lost[key] = self._lost_parts(probes, parts)
-        for part in self._lost[key]:
-            self.note(f"{part} does not reach the model. {self._cause()}", place)
-        if self._uses_template:
-            self._check_for_template_text(chat, place)
+        if key not in self._losses:
+            self._losses[key] = self._losses_of(probes, parts)
+        return self._losses[key] + (self._template_text_in(chat) if self._uses_template else [])
 
-    def note(self, finding: str, place: str) -> None:
-        self._findings[finding][place] = None
-
-    def report(self, rows: int) -> None:
-        for finding, places in self._findings.items():
-            warn(f"in {len(places):,} of {rows:,} rows, {finding} See {next(iter(places))}.")
-
-    def _lost_parts(self, probes: list[Message], parts: list[str]) -> list[str]:
-        text = self._tokenizer.decode(self._encode(probes), special=True)
+    def _losses_of(self, probes: list[Message], parts: list[str]) -> list[str]:
+        tokenizer = self._tokenizer
+        text = tokenizer.decode(self._encode(probes), special=True)
         lost = [part for number, part in enumerate(parts) if _probe(number) not in text]
-        system = self._tokenizer.system
-        if text and system and self._tokenizer.decode(self._tokenizer.encode(system)).strip() not in text:
-            lost.append("the system prompt")
-        return list(dict.fromkeys(lost))
+        if self._uses_template and tokenizer.system:
+            system = tokenizer.decode(tokenizer.encode(tokenizer.system))
+            lost += [] if system.strip() in text else ["the system prompt"]
+        cause = "its chat template leaves it out" if self._uses_template else "that needs a chat template"
+        return [f"{part} does not reach the model: {cause}." for part in lost]
 
-    def _cause(self) -> str:
-        if self._uses_template:
-            return "The chat template leaves it out, or it comes after the last answer that is trained."
-        return "Without a chat template, only the content of messages is read, up to the last answer that is trained."
-
-    def _check_for_template_text(self, chat: list[Message], place: str) -> None:
+    def _template_text_in(self, chat: list[Message]) -> list[str]:
         spelled = [token for text in strings_in(chat) for token in self._tokenizer.special_tokens_in(text)]
         ending = self._end_of_a_prompt
         if spelled:
@@ -70,8 +55,8 @@ class Survival:
         elif len(ending) > 3 and any(message["content"].rstrip().endswith(ending) for message in chat):
             found = f"a message ends with {ending!r}, which the chat template adds again"
         else:
-            return
-        self.note(f"{found}. If the data has been through a chat template already, give --raw.", place)
+            return []
+        return [f"{found}. If the data has been through a chat template already, give --raw."]
 
 
 def _probe(number: int) -> str:

@@ -1,0 +1,35 @@
+"""What happened to the rows of a file on their way to the model, as one warning for each kind of thing."""
+
+from collections import defaultdict
+
+from nanorl.support.console import UserError, warn
+from nanorl.tasks.problems import Problem
+
+
+class NoRowLeft(UserError):
+    """Every row was skipped."""
+
+
+class RowReport:
+    def __init__(self, count: int, name: str = "rows") -> None:
+        self._count = count
+        self._name = name
+        self._skipped: dict[str, list[str]] = defaultdict(list)  # a reason -> the places of its rows
+        self._findings: dict[str, list[str]] = defaultdict(list)
+
+    def skip(self, problem: Problem, reason: str) -> None:
+        self._skipped[reason].append(problem.place)
+
+    def note(self, problem: Problem, findings: list[str]) -> None:
+        for finding in dict.fromkeys(findings):
+            self._findings[finding].append(problem.place)
+
+    def finish(self) -> None:
+        skipped = [place for places in self._skipped.values() for place in places]
+        if skipped and len(skipped) == self._count:
+            raise NoRowLeft(f"no row is left: each has {' or '.join(self._skipped)}. See {skipped[0]}.")
+        for reason, places in self._skipped.items():
+            listed = ", ".join(places[:3]) + (", ..." if len(places) > 3 else "")
+            warn(f"skipped {len(places):,} of {self._count:,} {self._name}, with {reason}: {listed}")
+        for finding, places in self._findings.items():
+            warn(f"in {len(places):,} of {self._count:,} {self._name}, {finding} See {places[0]}.")
