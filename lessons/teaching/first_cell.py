@@ -24,7 +24,8 @@ if "COURSE" not in globals():  # a second run of this cell changes nothing
     root = next(path for path in (copy, *copy.iterdir()) if (path / "train.py").is_file()).resolve()
 
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
-    needed = "numpy safetensors tokenizers<1 matplotlib tqdm filelock huggingface_hub jinja2"  # none asks for torch
+    # None of these asks for torch.
+    needed = "numpy safetensors tokenizers<1 matplotlib tqdm chardet>=7.2,<7.5 filelock huggingface_hub jinja2"
     subprocess.run([*pip, *needed.split(), *["torch"] * (not importlib.util.find_spec("torch"))], check=True)
     if not importlib.util.find_spec("nanorl"):
         subprocess.run([*pip, "--no-deps", "--editable", root], check=True)

@@ -10,7 +10,6 @@ import jinja2
 import jinja2.sandbox
 
 from nanorl.support.console import UserError
-from nanorl.support.text import decode
 
 
 def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
@@ -20,7 +19,7 @@ def read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
         files["default"] = folder / "chat_template.jinja"
     stored = settings.get("chat_template")
     if files:
-        templates = {name: decode(path.read_bytes(), path.name) for name, path in files.items()}
+        templates = {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
     elif isinstance(stored, list):
         templates = {each["name"]: each["template"] for each in stored}
     else:

@@ -2,8 +2,6 @@
 
 import re
 
-import chardet
-
 from nanorl.support.console import brief, warn
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
@@ -13,6 +11,8 @@ _GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "little-endian UTF-16", "utf-
 
 def decode(content: bytes, name: str) -> str:
     """The text of the file `name`, with \\n for every line ending. Doubtful characters get a warning."""
+    import chardet  # here, so that a machine without it can still run whatever reads no file
+
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
     encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
     text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
