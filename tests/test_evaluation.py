@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections import Counter
 from random import Random
 from statistics import fmean, stdev
@@ -9,16 +10,20 @@ from statistics import fmean, stdev
 import pytest
 
 from nanorl.collect import Attempt, Question
+from nanorl.report.headline import interval
 from nanorl.rollouts import Episode
 from nanorl.run.cli import main
+from nanorl.run.setup import some_of
 from nanorl.tasks.evaluation import majority_at_k, pass_at_k, summarise
 from nanorl.tasks.problems import Problem
-from tests.support import ROOT, flags
+from tests.support import CASES, ROOT, flags, metrics, train, vowel_pairs
+
+REPEATED = CASES / "data" / "repeated_eval.jsonl"
 
 
-def attempts_of(group, answers, scores):
+def attempts_of(group, answers, scores, prompt=None):
     """ "R" is the right answer, and None is none."""
-    question, episode = Question(Problem("Q", "R"), [], []), Episode([], group, finished=True)
+    question, episode = Question(Problem(prompt or f"Q{group}", "R"), [], []), Episode([], group, finished=True)
     return [
         Attempt(question, episode, score=score, correct=float(answer == "R"), last_turn=f"#### {answer}" * bool(answer))
         for answer, score in zip(answers, scores, strict=True)
@@ -67,3 +72,89 @@ def test_sample_py_saves_every_completion_and_overwrites_nothing(model, tmp_path
     assert main([*words, "--out", str(saved)]) == 2 and saved.read_bytes() == before
     assert main([*words, "--out", "again.jsonl"]) == 0 and (tmp_path / "again.jsonl").read_bytes() == before
     assert "maj@4" in capsys.readouterr().out
+
+
+def test_a_vote_among_a_thousand_samples_is_exact():
+    for k in (1, 2, 64, 511, 1000):
+        # Where all answers have as many votes, each is as likely to win.
+        for answers in (2, 10, 500, 1000):
+            votes = 1000 // answers
+            assert majority_at_k(1000, votes, [votes] * (answers - 1), k) == pytest.approx(1 / answers, abs=1e-9)
+        # Against one rival, the right answer's votes are hypergeometric.
+        wins = sum(math.comb(510, r) * math.comb(490, k - r) * ((2 * r > k) + (2 * r >= k)) for r in range(k + 1))
+        assert majority_at_k(1000, 510, [490], k) == pytest.approx(wins / (2 * math.comb(1000, k)), abs=1e-9)
+    votes = [*range(1, 32), *[1] * 480]  # someone wins, unless all who were drawn abstain
+    wins = {v: majority_at_k(1000, v, [*votes[: v - 1], *votes[v:]], 4) for v in set(votes)}
+    assert sum(wins[v] for v in votes) == pytest.approx(1 - math.comb(24, 4) / math.comb(1000, 4), abs=1e-7)
+    assert [majority_at_k(2000, right, [2000 - right], 2000) for right in (999, 1001)] == [0, 1]
+
+
+def test_copies_of_a_problem_are_pooled_however_many_each_has():
+    rows = [("p", "R"), ("q", "a"), ("p", "a"), ("q", "a"), ("p", "b"), ("q", "a"), ("q", "a"), ("q", "a")]
+    attempts = []
+    for row, (prompt, answer) in enumerate(rows):
+        attempts += attempts_of(row, [answer], [0], prompt)
+    figures = summarise(attempts)
+    assert figures["problems"] == 2 and "pass@4" not in figures
+    assert [figures[name] for name in ("accuracy", "accuracy/se", "pass@3")] == pytest.approx([1 / 6, 1 / 6, 1 / 2])
+
+
+def test_another_id_is_a_copy_and_another_gold_answer_is_another_problem():
+    problems = [Problem("p", "1", columns={"id": 1}), Problem("p", "1", columns={"id": 2}), Problem("p", "2")]
+    attempts = []
+    for row, problem in enumerate([*problems, Problem("no gold")]):
+        correct = None if problem.answer is None else 0.0
+        attempts.append(Attempt(Question(problem, [], []), Episode([], row), correct=correct))
+    figures = summarise(attempts)
+    assert (figures["problems"], figures["accuracy/problems"]) == (3, 2)
+    assert interval(figures, "accuracy") == pytest.approx((0, 0.6576), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("problems", "expected"),
+    [
+        (["a"] * 30, (0, 0.1135)),
+        (["R"] * 30, (0.8865, 1)),
+        (["R"], (0.2065, 1)),
+        (["R", "a"], (0.0945, 0.9055)),
+        (["R"] * 81 + ["a"] * 182, (0.2553, 0.3662)),
+        (["Ra", "aR"], (0.1712, 0.8288)),  # their standard error is 0
+    ],
+)
+def test_an_interval_is_wilsons_and_always_has_a_width(problems, expected):
+    attempts = []
+    for row, answers in enumerate(problems):
+        attempts += attempts_of(row, answers, [0] * len(answers))
+    assert interval(summarise(attempts), "accuracy") == pytest.approx(expected, abs=1e-4)
+
+
+def test_repeated_rows_are_four_problems_with_eight_samples_in_training(model, tmp_path, capsys):
+    last = metrics(train(model, tmp_path, reward=(), eval_data=REPEATED, eval_problems=256, steps=0))[-1]
+    assert (last["eval/problems"], last["eval/pass@8"]) == (4, 0)
+    said = capsys.readouterr().out
+    assert "accuracy 0.0% (95%: 0.0% to 49.0%)" in said and "4 problems with 8 samples each" in said
+
+
+def test_sample_py_counts_distinct_problems(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    words = ["sample", *flags(model=model, data=REPEATED, max_new_tokens=3)]
+    assert main(words) == 0
+    said = capsys.readouterr().out
+    assert said.startswith("4 problems with 8 samples each: ") and "pass@8 0.0% (95%: 0.0% to 49.0%)" in said
+    assert main([*words, "--eval-problems", "3", "--samples", "3", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["problems"] == 3 and {"pass@3", "mean@3", "pass@24", "mean@24"} <= figures.keys()
+
+
+def test_the_rows_that_a_saved_run_evaluates_on_never_change():
+    distinct, repeated = [Problem(str(n)) for n in range(50)], [Problem(str(n // 5)) for n in range(50)]
+    for problems in (distinct, repeated):
+        assert some_of(problems, 7) == Random("evaluate").sample(problems, 7)
+    assert some_of(distinct, 7, with_copies=True) == some_of(distinct, 7)
+    assert list(Counter(problem.prompt for problem in some_of(repeated, 7, with_copies=True)).values()) == [5] * 7
+
+
+def test_the_interval_of_pair_accuracy_counts_prompts(model, tmp_path):
+    data = vowel_pairs(tmp_path / "pairs.jsonl")
+    (row,) = metrics(train(model, tmp_path / "run", algo="reward", reward=(), data=data, eval_problems=999, steps=0))
+    assert row["eval/problems"] == 2 * row["eval/accuracy/problems"]

@@ -12,7 +12,7 @@ from nanorl import UserError
 from nanorl.report import glossary, logs
 from nanorl.report.findings import findings
 from nanorl.run.cli import main
-from tests.support import ROOT
+from tests.support import CASES, ROOT
 
 VERL = [
     {"step": 0, "val-core/a/b-c/acc/mean@8": 0.25, "val-core/other/acc/mean@8": 0.5},
@@ -147,6 +147,77 @@ def test_other_output_neither_hides_nor_changes_a_figure(tmp_path):
     assert read(tmp_path, 2 * '{"step": 5, "data": {"actor/entropy": 2}}\n').steps == [{"step": 5, "entropy": 2}]
     quoted = textwrap.indent(folded(verl_text(), 50), "> ")
     assert read(tmp_path, quoted).steps == read(tmp_path, verl_text()).steps
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_coloured_log_opens_in_any_usual_encoding(encoding, tmp_path):
+    text = f"café\n{verl_text()}".replace("\n", "\r\n")
+    assert read(tmp_path, text.encode(encoding)).steps == read(tmp_path, verl_text()).steps
+
+
+def report_of(path, capsys, *words):
+    assert main(["report", str(path), *words]) == 0
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_a_rewards_name_is_not_taken_for_its_range(capsys):
+    text = report_of(CASES / "logs" / "two_point_reward.log", capsys)
+    assert "of answers are right" not in text and "does not say whether they are all right or all wrong" in text
+
+
+def test_a_reward_that_is_never_earned_is_an_alarm_even_without_its_spread(tmp_path):
+    text = (CASES / "logs" / "never_earned.log").read_text(encoding="utf-8")
+    stuck = said(read(tmp_path, text))["reward_stuck"]
+    assert stuck.startswith("alarm: rewards/strict_format_reward_func is 0") and "never earned" in stuck
+    assert said(read(tmp_path, text.replace("strict_format", "tidy")))["reward_stuck"].startswith("alarm")
+    assert said(read(tmp_path, text.replace("strict_format", "penalty")))["reward_stuck"].startswith("note")
+
+
+def test_a_gradient_of_zero_is_not_blamed_on_the_learning_rate(tmp_path, capsys):
+    path = CASES / "logs" / "zero_gradient.log"
+    text = report_of(path, capsys)
+    assert "Needs action - The gradient is 0, though rewards differ" in text and "learning_rate" not in text
+    all_tied = path.read_text(encoding="utf-8").replace('zero_std": 0.1', 'zero_std": 1.0')
+    assert said(read(tmp_path, all_tied)).keys() == {"tied_groups", "reward_flat"}
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"), [("trl_ppo.log", "kl/sequence 2.00 -> 1,024"), ("old_verl.log", "kl 0.30 -> 2.40")]
+)
+def test_a_kl_that_explodes_is_shown(name, figures, tmp_path, capsys):
+    text = report_of(CASES / "logs" / name, capsys, "--out", str(tmp_path / "figure.svg"))
+    assert figures in text and "Needs action - The KL to the starting model" in text
+    assert "KL to the reference" in (tmp_path / "figure.svg").read_text(encoding="utf-8")
+
+
+def test_metrics_that_are_not_understood_are_listed_and_one_that_explodes_comes_first(tmp_path, capsys):
+    calm = {f"calm_{n}": 1 for n in range(11)}
+    rows = [{"reward": 1, **calm, "divergence": 2**n} for n in range(8)]
+    read(tmp_path, "\n".join(map(json.dumps, [*rows, {"on_its_own": 1}])))
+    text = report_of(tmp_path / "log", capsys)
+    assert "divergence (1.00 -> 128), calm_0" in text and text.endswith("calm_8, and 3 more that --json lists")
+    listed = json.loads(report_of(tmp_path / "log", capsys, "--json"))["not_understood"]
+    assert listed == [{"metric": name} for name in (*calm, "divergence", "on_its_own")]
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "words"),
+    [
+        (lambda n: {"kl": 5}, "kl_blow_up", "assumes that the log's names mean"),
+        (lambda n: {"loss": 1 / n, "epoch": n}, "loss", "assumes supervised training"),
+        (lambda n: {"objective/kl": 99}, "kl_blow_up", "assuming that answers are under 99 tokens"),
+        (lambda n: {f"critic/score/{x}": 1 for x in ("min", "mean", "max")}, "tied_groups", "guesses to be 0 to 1"),
+        (lambda n: {"critic/advantages/max": 1.5}, "largest_advantage", "assuming that these are groups of 4"),
+    ],
+)
+def test_a_finding_that_rests_on_a_guess_says_so(row, kind, words, tmp_path):
+    assert words in said(read(tmp_path, "\n".join(json.dumps(row(n)) for n in range(1, 9))))[kind]
+
+
+def test_no_finding_speaks_of_a_figure_that_the_log_lacks(tmp_path):
+    rows = [{"response_length/mean": 10 * n, "actor/ppo_kl": 0.9} for n in range(1, 20)]
+    found = said(read(tmp_path, "\n".join(map(json.dumps, rows))))
+    assert "Reward" not in found["length_growth"] and "clipped" not in found["large_updates"]
 
 
 def test_an_idle_rank_is_an_alarm():

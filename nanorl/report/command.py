@@ -11,6 +11,7 @@ from typing import Any
 from nanorl.report import curves, glossary, logs
 from nanorl.report.evidence import Finding, number
 from nanorl.report.findings import findings
+from nanorl.report.headline import NOT_A_REWARD, uncertainty
 from nanorl.report.logs import Log
 from nanorl.report.metrics import are_tied
 from nanorl.run import run_folder
@@ -18,6 +19,7 @@ from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import setting
 
 _SUMMARY = ("reward", "eval/reward", "eval/accuracy", "eval/loss", "entropy", "kl", "length", "grad_norm", "time/step")
+_MOST_NAMES = 10  # of the metrics that were not understood
 _HEADINGS = {"alarm": "Needs action", "note": "Worth knowing", "fine": "Fine, however it looks"}
 
 
@@ -28,7 +30,7 @@ class ReportConfig:
     inputs: tuple[str, ...] = setting((), "run folders or log files")
     out: str | None = setting(None, "draw one figure here, with the inputs overlaid: .png, .svg or .pdf")
     plot: tuple[str, ...] = setting((), "a metric to draw, in place of the usual panels; repeatable")
-    json: bool = setting(False, "print one JSON object, with steps and findings")
+    json: bool = setting(False, "print one JSON object, with steps, findings and the metrics not understood")
     group: bool = setting(False, "show a sampled group of one of our runs, with each answer's rewards and advantage")
     step: int | None = setting(None, "the step of that group; without it, the last one that was not tied", least=1)
     explain: str | None = setting(None, "say what a metric means, by our name, verl's or TRL's; or all")
@@ -82,32 +84,73 @@ def _as_json(runs: list[Log], groups: list[list[dict[str, Any]]]) -> str:
     content = {
         "steps": [labelled(log, row) for log in runs for row in log.steps],
         "findings": [labelled(log, asdict(finding)) for log in runs for finding in findings(log)],
-        "group": [labelled(log, row) for log, group in zip(runs, groups, strict=True) for row in group],
+        "not_understood": [labelled(log, {"metric": name}) for log in runs for name in log.not_understood()],
     }
-    return json.dumps(content if any(groups) else {name: content[name] for name in ("steps", "findings")})
+    if any(groups):
+        content["group"] = [labelled(log, row) for log, group in zip(runs, groups, strict=True) for row in group]
+    return json.dumps(content)
 
 
 def _as_text(log: Log, group: list[dict[str, Any]]) -> str:
     last, planned = max((row["step"] for row in log.steps), default=0), log.settings.get("steps")
-    about = [" ".join(filter(None, [log.source, log.settings.get("algo")])), f"up to step {last}"]
-    about[1] += f" of {planned}" if planned else ""
-    lines = [f"{log.name}: {', '.join(about + log.remarks)}"]
-    shown = _SUMMARY if log.values("reward") else ("loss", "accuracy", "drift/k2", "clip", *_SUMMARY)
-    for metric in [name for name in shown if log.values(name)] or log.names()[1:9]:
-        if values := log.values(metric):
-            size = 1 if metric.startswith("eval/") else math.ceil(len(values) / 20)
-            ends = [values[:size], values[-size:]][: len(values)]
-            error = f" (standard error {number(se)})" if (se := log.last(f"{metric}/se")) else ""
-            lines.append(f"  {metric:15} {' -> '.join(number(fmean(end)) for end in ends)}{error}")
+    source = f"nanorl {log.settings['algo']}" if log.settings else f"read as a log of {log.source}"
+    reach = f"up to step {last} of {planned}" if planned else f"up to step {last}"
+    lines = [f"{log.name}: {', '.join([source, reach, *log.remarks])}", *_summary(log)]
     found = findings(log)
     for level, heading in _HEADINGS.items():
         if items := [_paragraph(finding) for finding in found if finding.level == level]:
             lines += ["", heading, *items]
+    if log.not_understood():
+        lines += ["", "Not understood, so no finding uses them", _not_understood(log)]
     if group:
         lines += ["", f"A group of step {group[0]['step']}", f"  prompt: {group[0]['prompt']!r}"]
         lines += [f"  gold: {group[0]['gold']!r}"] * (group[0]["gold"] is not None)
         lines += map(_answer, group)
     return "\n".join(lines)
+
+
+def _summary(log: Log) -> list[str]:
+    wanted = list(_SUMMARY)
+    if not log.values("reward"):
+        wanted = ["loss", "accuracy", "drift/k2", "clip", *wanted]
+    if not log.values("kl"):
+        wanted[wanted.index("kl")] = "kl/sequence"
+    lines, aside = [], []
+    for metric in [name for name in wanted if log.values(name)] or log.names()[1:9]:
+        points = log.points(metric)
+        if not points:
+            continue
+        if metric == "eval/accuracy" and not log.accuracy_is_the_measure():
+            label = NOT_A_REWARD if log.settings else "built-in answer check (only config.json says if it is a reward)"
+            aside.append(f"  {label}: {_from_to(log, metric)}")
+        else:
+            lines.append(f"  {metric:15} {_from_to(log, metric)}{uncertainty(log.row(max(points)), metric)}")
+    return lines + aside
+
+
+def _from_to(log: Log, metric: str) -> str:
+    """The first and the last evaluation, or the means of the first and the last twentieth of the steps."""
+    values = log.values(metric)
+    if len(values) == 1:
+        return number(values[0])
+    size = 1 if metric.startswith("eval/") else math.ceil(len(values) / 20)
+    return f"{number(fmean(values[:size]))} -> {number(fmean(values[-size:]))}"
+
+
+def _not_understood(log: Log) -> str:
+    """One that has grown fivefold comes first, with its values: the reader may know what it means."""
+    grown, others = [], []
+    for name in log.not_understood():
+        values = log.values(name)
+        if values and abs(values[-1]) > 5 * abs(values[0]):
+            grown.append(f"{name} ({_from_to(log, name)})")
+        else:
+            others.append(name)
+    names = grown + others
+    text = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        text += f", and {len(names) - _MOST_NAMES} more that --json lists"
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _paragraph(finding: Finding) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from nanorl.report.headline import NOT_A_REWARD, interval, wilson
 from nanorl.report.logs import Log
 from nanorl.report.machinery_rules import PHASES, phase_seconds
 from nanorl.support.files import replacing
@@ -14,6 +15,7 @@ from nanorl.support.files import replacing
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_CHECK = NOT_A_REWARD.replace(" (", "\n(")
 # A panel's title -> the metrics in it, and what the legend calls them.
 _PANELS = {
     "reward": {"reward": "training", "eval/reward": "held out"},
@@ -25,9 +27,11 @@ _PANELS = {
     "share": {"tied_groups": "tied groups", "truncated": "truncated answers", "tools/used": "used a tool"},
     "clipped share of tokens": {"clip/low": "low", "clip/high": "high", "clip": "both"},
     "KL to the reference (nats a token)": {"kl": "KL"},
+    "KL to the reference (nats an answer)": {"kl/sequence": "KL"},
     "sampler/trainer gap (nats a token)": {"gap/mean": "gap"},
     "critic's explained variance": {"value/explained_variance": "explained"},
     "gradient norm": {"grad_norm": "norm"},
+    _CHECK: {"eval/accuracy": "sampled", "eval/greedy_accuracy": "greedy"},
 }
 _BY_EPOCH = {"drift within a batch (k2)": ["drift/k2"], "clipped share, by epoch": ["clip", "clip/low", "clip/high"]}
 _STYLES: Any = (("-", "o"), ("--", "s"), (":", "^"))
@@ -80,19 +84,31 @@ def _families(logs: Sequence[Log]) -> dict[str, list[Log]]:
 
 
 def _panels(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
-    logged = {name for log in logs for name in log.names() if any(log.values(name)) or name in ("reward", "kl")}
-    # An RL loss is only a way to a gradient, and its value would mislead. A gap of pure rounding says nothing.
-    hidden = {"loss"} if logged & {"reward", "drift/k2"} else {"eval/reward"}
-    hidden |= {"gap/mean"} if all(max(log.values("gap/mean"), default=0) < 1e-3 for log in logs) else set()
-    panels = {
-        title: {m: label for m, label in parts.items() if m in logged - hidden} for title, parts in _PANELS.items()
-    }
-    del panels["held-out accuracy" if "eval/longer_accuracy" in logged else "pair accuracy"]
-    components = [name for name in sorted(logged) if name.startswith("rewards/") and not name.endswith("/std")]
-    if len(components) > 1 and len(logs) == 1:
-        panels["each reward, before its weight"] = {name: f" {name.removeprefix('rewards/')}" for name in components}
-    known = {title: metrics for title, metrics in panels.items() if metrics}
-    return known or {name: {name: name} for name in sorted(logged - {"step"})[:8]}
+    logged = set()
+    for log in logs:
+        # A figure that is always 0 gets no panel, unless that is news.
+        logged |= {name for name in log.names() if any(log.values(name)) or name in ("reward", "eval/reward", "kl")}
+    by_check = all(log.accuracy_is_the_measure() for log in logs)
+    hidden = set()
+    if logged & {"reward", "drift/k2"}:
+        hidden.add("loss")  # in RL it is only a way to a gradient, and its value would mislead
+    elif not any(log.settings.get("reward") for log in logs):
+        hidden.add("eval/reward")  # in SFT without --reward, it only repeats the accuracy
+    if "kl" in logged:
+        hidden.add("kl/sequence")
+    if all(max(log.values("gap/mean"), default=0) < 1e-3 for log in logs):
+        hidden.add("gap/mean")  # pure rounding
+    accuracy = "pair accuracy" if "eval/longer_accuracy" in logged else "held-out accuracy" if by_check else _CHECK
+
+    panels = {}
+    for title, parts in _PANELS.items():
+        drawn = {metric: label for metric, label in parts.items() if metric in logged - hidden}
+        if drawn and (title == accuracy or "eval/accuracy" not in parts):
+            panels[title] = drawn
+    if len(logs) == 1 and len(logs[0].rewards()) > 1:
+        labels = {name: f" {name.removeprefix('rewards/')}" for name in logs[0].rewards()}
+        panels["each reward, before its weight"] = labels
+    return panels or {name: {name: name} for name in sorted(logged - {"step"})[:8]}
 
 
 def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
@@ -106,13 +122,13 @@ def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[l
         keys.append(Line2D([], [], color="grey" if len(families) > 1 else f"C{place}", linestyle=line))
     if len(_PANELS.get(title, metrics)) > 1:
         axes.legend(keys, metrics.values())
-    if title in ("held-out accuracy", "pair accuracy", "share"):
+    if title in ("held-out accuracy", "pair accuracy", "share", _CHECK):
         axes.set_ylim(-0.03, 1.03)
     _label(axes, "step", title)
 
 
 def _curve(axes: "Axes", runs: list[Log], metric: str, marker: str, **style: Any) -> None:
-    """One run: its smoothed line over the raw one, or 95% error bars. Several: their mean, and the band they span."""
+    """One run: its smoothed line over the raw one, or error bars. Several: their mean, and the band they span."""
     series = [log.points(metric) for log in runs]
     if not (steps := sorted({step for points in series for step in points})):
         return
@@ -123,9 +139,21 @@ def _curve(axes: "Axes", runs: list[Log], metric: str, marker: str, **style: Any
         axes.fill_between(steps, [*map(min, columns)], [*map(max, columns)], color=style["color"], alpha=0.2, lw=0)
     elif not sparse:
         axes.plot(steps, [series[0][step] for step in steps], color=style["color"], alpha=0.25, linewidth=0.7)
-    errors = runs[0].points(f"{metric}/se") if len(runs) == 1 else {}
-    bars = [1.96 * errors.get(step, 0.0) for step in steps] if errors else None
-    axes.errorbar(steps, [*map(fmean, columns)], bars, marker=marker if sparse else "", ms=3.5, capsize=2, **style)
+    axes.plot(steps, [*map(fmean, columns)], marker=marker if sparse else "", ms=3.5, **style)
+    if len(runs) == 1 and metric.startswith("eval/"):
+        _error_bars(axes, runs[0], metric, style["color"])
+
+
+def _error_bars(axes: "Axes", log: Log, metric: str, color: str) -> None:
+    """A reward's range is unknown, so it gets one standard error, which never reaches beyond the rewards seen."""
+    errors = log.points(f"{metric}/se")
+    for step, value in log.points(metric).items():
+        bounds = interval(log.row(step), metric)
+        if not bounds and not errors.get(step):
+            continue
+        low, high = bounds or (value - errors[step], value + errors[step])
+        axes.plot([step, step], [low, high], "_-", color=color, ms=4, linewidth=1)
+        axes.set_title("bars: 95% interval" if bounds else "bars: one standard error", loc="right", fontsize="small")
 
 
 def _smoothed(values: list[float], reach: int) -> list[float]:
@@ -171,7 +199,11 @@ def draw_calibration(margins: list[float], path: Path) -> None:
     bins = [ranked[len(ranked) * i // count : len(ranked) * (i + 1) // count] for i in range(count)]
     sure = [fmean(1 / (1 + math.exp(-abs(margin))) for margin in part) for part in bins]
     right = [fmean((margin > 0) + (margin == 0) / 2 for margin in part) for part in bins]
-    errors = [1.96 * math.sqrt(p * (1 - p) / len(part)) for p, part in zip(right, bins, strict=True)]
+    errors: list[list[float]] = [[], []]  # below and above
+    for share, part in zip(right, bins, strict=True):
+        low, high = wilson(share, len(part))
+        errors[0].append(share - low)
+        errors[1].append(high - share)
     figure = Figure(figsize=(4.6, 4.2), layout="constrained")
     axes = figure.add_subplot(xlabel="the model's confidence, sigmoid(|margin|)", ylabel="share of pairs ranked right")
     axes.plot([0.5, 1], [0.5, 1], "--", color="grey", label="perfectly calibrated")

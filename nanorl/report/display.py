@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +14,24 @@ from nanorl.collect import Attempt
 from nanorl.loop import Update
 from nanorl.report import logs
 from nanorl.report.findings import findings
+from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.metrics import tied_groups
 from nanorl.run.config import Config
 from nanorl.support.console import in_notebook, printable, say, speaks, warn
+from nanorl.tasks.evaluation import by_problem
 from nanorl.tools.functions import Call
+
+# The figures on an evaluation's line, with their words and formats. The first that is there is the headline.
+_FIGURES = {
+    "accuracy": ("accuracy", ".1%"),
+    "greedy_accuracy": ("greedy accuracy", ".1%"),
+    "longer_accuracy": ("picking the longer", ".1%"),
+    "reward": ("reward", ".3f"),
+    "loss": ("loss", ".3f"),
+    "length": ("length", ".1f"),
+    "truncated": ("truncated", ".0%"),
+    "tools/used": ("used a tool", ".0%"),
+}
 
 
 def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict[str, Any]]:
@@ -53,28 +68,33 @@ def _call_row(call: Call) -> dict[str, Any]:
     return {name: getattr(call, name) for name in ("turn", "name", "arguments", "result", "failed")}
 
 
-def describe(figures: dict[str, float], prefix: str = "") -> str:
-    """The main figures of an evaluation in one line."""
-    forms = {
-        "accuracy": ".1%",
-        "greedy_accuracy": ".1%",
-        "longer_accuracy": ".1%",
-        "reward": ".3f",
-        "loss": ".3f",
-        "length": ".1f",
-        "truncated": ".0%",
-        "tools/used": ".0%",
-    }
-    words = {"longer_accuracy": "picking the longer", "tools/used": "used a tool"}
-    parts = [
-        f"{words.get(name, name.replace('_', ' '))} {figures[prefix + name]:{form}}"
-        for name, form in forms.items()
-        if prefix + name in figures
-    ]
-    if figures.get(prefix + "accuracy/se"):  # if all are right or all wrong, an interval of no width would mislead
-        mean, error = figures[prefix + "accuracy"], 1.96 * figures[prefix + "accuracy/se"]
-        parts[0] += f" (95%: {max(mean - error, 0):.1%} to {min(mean + error, 1):.1%})"
-    return ", ".join(parts)
+def describe(figures: dict[str, float], prefix: str = "", by_check: bool = True) -> str:
+    """The main figures of an evaluation in one line. `by_check` says whether the answer check is a reward."""
+    ranks_pairs = prefix + "longer_accuracy" in figures  # then accuracy is not the answer check
+    parts: list[str] = []
+    aside = ""
+    for name, (words, form) in _FIGURES.items():
+        if prefix + name not in figures:
+            continue
+        value = format(figures[prefix + name], form)
+        if by_check or ranks_pairs or not name.endswith("accuracy"):
+            parts.append(f"{words} {value}" + ("" if parts else uncertainty(figures, prefix + name)))
+        elif name == "accuracy":
+            aside = f"; {NOT_A_REWARD} {value}"
+        else:
+            aside += f", greedy {value}"
+    return ", ".join(parts) + aside
+
+
+def describe_size(attempts: Sequence[Attempt]) -> str:
+    """Such as "4 problems with 8 samples each"."""
+    samples = [len(problem) for problem in by_problem(attempts)]
+    problems = "1 problem" if len(samples) == 1 else f"{len(samples)} problems"
+    if max(samples) == 1:
+        return problems
+    if min(samples) < max(samples):
+        return f"{problems} with {min(samples)} to {max(samples)} samples each"
+    return f"{problems} with {samples[0]} samples each"
 
 
 class Display:
@@ -85,6 +105,7 @@ class Display:
         hidden = config.quiet or not speaks()
         self.bar = tqdm(total=config.steps, initial=step, unit="step", leave=False, file=stream, disable=hidden)
         self._log = logs.read(out) if speaks() else logs.Log("", [])
+        self._by_check = check_is_a_reward(config.reward)
         self._attempts: Sequence[Attempt] = []  # of the last step
         self._warned = {"skipped_steps"}  # each of those is reported as it happens
 
@@ -115,15 +136,23 @@ class Display:
                 detail = f" {self.ties()}" if alarm.kind == "tied_groups" and self._attempts else ""
                 self._once(alarm.kind, f"step {row['step']}: {alarm.evidence}{detail} {alarm.advice}")
 
+    def all_right(self) -> bool:
+        """Whether the last step's answers are known to be right, by the user's own measure."""
+        return self._by_check and all(attempt.correct for attempt in self._attempts)
+
     def ties(self) -> str:
         size = self.config.group_size
         tied = tied_groups(self._attempts, size)
+        said = f"In the last step {len(tied)} of {len(self._attempts) // size} groups had equal scores"
         right = sum(all(attempt.correct for attempt in group) for group in tied)
         wrong = sum(all(attempt.correct == 0 for attempt in group) for group in tied)
-        return (
-            f"In the last step {len(tied)} of {len(self._attempts) // size} groups had equal scores: {wrong} all wrong "
-            f"and {right} all right."
-        )
+        verdicts = f"{wrong} all wrong and {right} all right"
+        if self._by_check:
+            return f"{said}: {verdicts}."
+        scores = Counter(group[0].score for group in tied if group[0].score is not None)
+        for score, count in scores.most_common(2):
+            said += f", {count} with a reward of {score:g}"
+        return f"{said}. The {NOT_A_REWARD} finds {verdicts}." if right or wrong else f"{said}."
 
     def _once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -131,13 +160,23 @@ class Display:
             warn(printable(message))
 
     def evaluation(self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool) -> None:
-        say(f"step {step}, held out: {describe(figures, 'eval/')}")
-        if show_answers and not self.config.quiet:
-            for attempt in attempts[:: self.config.eval_samples][:6:2]:
+        say(f"step {step}, held out: {describe(figures, 'eval/', self._by_check)}")
+        if not show_answers:
+            return
+        problems = by_problem(attempts)
+        rows = len(attempts) // self.config.eval_samples
+        if len(problems) < rows:
+            say(f"  some of the {rows} rows repeat, so that is {describe_size(attempts)}")
+        if not self.config.quiet:
+            for attempt, *_ in problems[:6:2]:
                 prompt = attempt.question.problem.prompt
                 asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-                verdict = {None: "", 0.0: f"  (wrong: {attempt.question.problem.answer!r:.40})", 1.0: "  (right)"}
-                say(f"  {_short(asked)!r} -> {_short(attempt.text)!r}{verdict[attempt.correct]}")
+                say(f"  {_short(asked)!r} -> {_short(attempt.text)!r}{self._mark(attempt)}")
+
+    def _mark(self, attempt: Attempt) -> str:
+        if self._by_check and attempt.correct is not None:
+            return "  (right)" if attempt.correct else f"  (wrong: {attempt.question.problem.answer!r:.40})"
+        return "" if attempt.score is None else f"  (reward {attempt.score:.3g})"
 
     def finish(self, out: Path) -> None:
         say(f"done. The curves are in {out / 'curves.png'}, and the model in {out / 'model'}")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -70,15 +69,36 @@ def if_settled(log: Log, metric: str) -> Level:
     return "alarm" if len(log.values(metric)) >= min(3, log.settings.get("steps", 1)) else "note"
 
 
-def success(log: Log) -> float | None:
-    """The share of answers that are right, where the log tells."""
-    for name in log.names():
-        if re.fullmatch(r"rewards/\w*(answer|accura|correct)\w*", name) and all(0 <= x <= 1 for x in log.values(name)):
-            return lately(log, name)
+def share_tied(log: Log) -> float | None:
+    """Of the groups, lately. A log that does not count them may still show that all scores are equal."""
+    highest = lately(log, "reward/max")
+    if log.values("tied_groups"):
+        return lately(log, "tied_groups")
+    if lately(log, "reward/std") == 0 or (highest is not None and highest == lately(log, "reward/min")):
+        return 1.0
+    return None
+
+
+class Success(NamedTuple):
+    share: float
+    words: str  # how the log shows it, with any guess that this takes
+
+
+def success(log: Log) -> Success | None:
+    """How much of the task is solved. A reward's name says nothing of its range, so no name is taken as a sign."""
+    for metric, known in log.rewards().items():
+        share = lately(log, metric)
+        if known and known[0] == "answer" and known[1] > 0 and share is not None:
+            return Success(share, f"{share:.0%} of answers are right")
     lows, highs, mean = log.values("reward/min"), log.values("reward/max"), lately(log, "reward")
-    if lows and highs and mean is not None:  # scores from 0, or from -1, to 1
-        return (mean - (low := min(0.0, *lows))) / (max(1.0, *highs) - low)
-    return log.last("eval/accuracy")
+    if lows and highs and mean is not None:
+        low, high = min(0.0, *lows), max(1.0, *highs)
+        words = f"the mean score is {number(mean)}, on a scale that this report guesses to be {low:g} to {high:g}"
+        return Success((mean - low) / (high - low), words)
+    share = log.last("eval/accuracy")
+    if share is not None and log.accuracy_is_the_measure():
+        return Success(share, f"{share:.0%} of held-out answers are right")
+    return None
 
 
 def number(value: float) -> str:

@@ -23,7 +23,7 @@ _EPOCH_LINE = re.compile(rf"ppo_epoch_idx\s*(\d+)((?:\s*(?!ppo_epoch_idx)[a-z_]+
 
 def records(text: str) -> list[Record]:
     """By the format that finds the most known figures: a log may also hold settings, or a summary of its last step."""
-    text = _COLOUR.sub("", re.sub(r"\r\n?", "\n", text))
+    text = _COLOUR.sub("", text)
     margin = os.path.commonprefix([re.sub(r"[^ >].*", "", line) for line in text.split("\n") if line.strip(" >")])
     text = re.sub(rf"(?m)^{margin}", "", text)  # as in a quoted or indented paste
     if whole := list(_json_document(text)):

@@ -2,7 +2,6 @@
 
 import gzip
 import itertools
-import json
 import math
 import zlib
 from collections import Counter
@@ -11,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.report import formats, glossary
+from nanorl.report.headline import check_is_a_reward, source_and_weight
 from nanorl.run import run_folder
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
+from nanorl.support.text import decode
+
+UNKNOWN_LIBRARY = "an unknown library"
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Log:
     source: str = "nanorl"
     settings: dict[str, Any] = field(default_factory=dict)  # known for our runs only
     remarks: list[str] = field(default_factory=list)  # on how it was read
+    left_out: list[str] = field(default_factory=list)  # the names in records that held nothing we know
 
     def points(self, metric: str) -> dict[int, float]:
         """Step -> value, where that is finite, and small enough to square."""
@@ -34,8 +38,29 @@ class Log:
     def last(self, metric: str) -> float | None:
         return next(reversed(self.values(metric)), None)
 
+    def row(self, step: int) -> dict[str, Any]:
+        return next(row for row in self.steps if row["step"] == step)
+
     def names(self) -> list[str]:
         return list({name: None for row in self.steps for name in row})
+
+    def not_understood(self) -> list[str]:
+        """The metrics that the glossary lacks. No finding rests on them."""
+        return [name for name in dict.fromkeys(self.names() + self.left_out) if not glossary.entry_for(name)]
+
+    def accuracy_is_the_measure(self) -> bool:
+        """False where eval/accuracy is our answer check, and that is not known to be one of the run's rewards."""
+        if self.source != "nanorl" or self.values("eval/longer_accuracy"):
+            return True
+        return "reward" in self.settings and check_is_a_reward(self.settings["reward"])
+
+    def rewards(self) -> dict[str, tuple[str, float] | None]:
+        """Each reward function's metric -> its source and weight, which only a run folder tells."""
+        metrics = [name for name in self.names() if name.startswith("rewards/") and not name.endswith("/std")]
+        specs = self.settings.get("reward") or ["answer"]
+        if not self.settings or len(specs) != len(metrics):
+            return dict.fromkeys(metrics)
+        return {metric: source_and_weight(spec) for metric, spec in zip(metrics, specs, strict=True)}
 
 
 def read(path: Path) -> Log:
@@ -63,11 +88,12 @@ def _our_run(run: Path) -> Log:
 def _text(path: Path) -> str:
     content = path.read_bytes()
     content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-    return content.decode(json.detect_encoding(content), errors="replace")  # PowerShell saves UTF-16
+    return decode(content, str(path))
 
 
 def _translated(name: str, records: list[formats.Record]) -> Log:
     records = [{key.removeprefix("train/"): x for key, x in record.items()} for record in records]
+    printed = [key for record in records for key in record]
     # Beside real records, a dict of numbers that we know nothing of is some other output.
     records = [record for record in records if any(map(glossary.entry_for, record))] or records
     if not records:
@@ -78,8 +104,8 @@ def _translated(name: str, records: list[formats.Record]) -> Log:
     known = {key: glossary.translations(key) for record in records for key in record}
     votes = Counter(each.peer for key, found in known.items() for each in found if each.ours != key)
     data_sets = list({each.data_set: None for found in known.values() for each in found if each.data_set})
-    source = votes.most_common(1)[0][0] if votes else "nanorl" if "time/step" in known else "an unknown library"
-    log = Log(name, [], source)
+    source = votes.most_common(1)[0][0] if votes else "nanorl" if "time/step" in known else UNKNOWN_LIBRARY
+    log = Log(name, [], source, left_out=[key for key in printed if key not in known])
     if len(data_sets) > 1:
         log.remarks.append(f"eval/ is {data_sets[0]}; the other sets keep their own names")
 

@@ -5,7 +5,7 @@ import math
 import re
 from statistics import fmean
 
-from nanorl.report.evidence import Finding, Findings, Level, if_settled, lately, number
+from nanorl.report.evidence import Finding, Findings, Level, if_settled, lately, number, share_tied
 from nanorl.report.logs import Log
 
 # A phase's metric -> what to call it, and what to try if it is the slowest.
@@ -35,34 +35,56 @@ def skipped(log: Log) -> Findings:
     }
     if lost:
         steps, names = (dict.fromkeys(column) for column in zip(*lost, strict=True))
-        evidence = f"{' or '.join(names)} was not finite in {len(steps)} step(s), first in step {min(steps)}."
+        fault = "not finite" if log.source == "nanorl" else "empty or not finite"
+        evidence = f"{' or '.join(names)} was {fault} in {len(steps)} step(s), first in step {min(steps)}."
         evidence += " Those updates were skipped." if any(log.values("updates_skipped")) else ""
         advice = "Lower --lr. If it goes on, try float32, and look for a log or an exp without a clamp in the loss."
         yield Finding("skipped_steps", "alarm", evidence, advice, "11_dapo")
 
 
 def frozen(log: Log) -> Findings:
-    if not (rates := log.values("lr")) or any(rates):
+    rates, kl = log.values("lr"), log.last("kl")
+    if not rates or any(rates):
         return
     if log.source == "nanorl":
-        yield Finding(
-            "zero_rate", "alarm", "The learning rate is 0, so no weight moves.", "Raise --lr.", "03_reinforce"
-        )
+        evidence = "The learning rate is 0, so no weight moves."
+        yield Finding("zero_rate", "alarm", evidence, "Raise --lr.", "03_reinforce")
+        return
+    evidence = "The learning rate is printed as 0.0, which may be rounding: to five decimals, so is 1e-6."
+    if kl:
+        evidence += f" The KL of {number(kl)} suggests that the weights have moved."
+    advice = "Look up --lr in the run's settings."
+    yield Finding("rate_rounded", "fine" if kl else "note", evidence, advice, "15_evaluation")
+
+
+def no_gradient(log: Log) -> Findings:
+    tied = share_tied(log)
+    if lately(log, "grad_norm") != 0 or tied == 1:  # ties explain it, and have their own finding
+        return
+    evidence = "The gradient is 0"
+    if tied is not None:
+        evidence += f", though rewards differ within {1 - tied:.0%} of groups."
+    elif lately(log, "advantage/max"):
+        evidence += ", though some advantages are not."
+    elif log.values("reward/std"):
+        evidence += ", though rewards differ. The log does not say whether they differ within a group."
     else:
-        evidence = "The learning rate is printed as 0.0, which may be rounding: to five decimals, so is 1e-6."
-        evidence += f" The KL of {number(kl)} shows that the weights have moved." if (kl := log.last("kl")) else ""
-        yield Finding("rate_rounded", "fine", evidence, "Look up --lr in the run's settings.", "15_evaluation")
+        evidence += "."
+    advice = "Nothing is learned. See whether the weights are frozen, or all answers are cut off and masked."
+    yield Finding("zero_gradient", if_settled(log, "grad_norm"), evidence, advice, "03_reinforce")
 
 
 def gap(log: Log) -> Findings:
-    if (recent := lately(log, "gap/mean")) is None or recent < 0.005:
+    recent = lately(log, "gap/mean")
+    if recent is None or recent < 0.005:
         return
     gaps, top = log.values("gap/mean"), max(log.values("gap/weight_max"), default=0.0)
     evidence = f"The sampler's and the trainer's log-probs differ by {min(gaps):.3f} to {max(gaps):.3f} nats a token."
-    if top > 1 and top == log.settings.get("importance_cap", round(top * 2) / 2):  # only a cap gives a round number
-        evidence += f" The importance weights that correct for this reach their cap of {top:g}."
+    if top > 1 and top == log.settings.get("importance_cap", round(top * 2) / 2):
+        evidence += f" The importance weights that correct for this reach their cap of {top:g}"
+        evidence += "." if log.settings else ", assuming that so round a number is a cap."
     if recent <= 0.06:
-        yield Finding("sampler_gap", "fine", f"{evidence} bf16 rounds that much.", "Nothing.", "06_ppo")
+        yield Finding("sampler_gap", "fine", f"{evidence} Rounding in bf16 would explain it.", "Nothing.", "06_ppo")
     else:
         level: Level = if_settled(log, "gap/mean") if recent > 0.15 else "note"
         advice = "bf16 explains about 0.05. Give both the same precision, temperature and weights."
@@ -77,8 +99,10 @@ def _clipped(log: Log, prefix: str = "") -> float | None:
 def drift(log: Log) -> Findings:
     clipped, k1, k2 = _clipped(log), lately(log, "drift"), lately(log, "drift/k2")
     if (clipped or 0) > 0.3 or (k2 or k1 or 0) > 0.5:
-        drifted = f", and the drift is {number(k2 or k1 or 0)} nats" if k2 or k1 else ""
-        evidence = f"Within one batch, the policy moves far: {clipped or 0:.0%} of tokens are clipped{drifted}."
+        signs = [] if clipped is None else [f"{clipped:.0%} of tokens are clipped"]
+        if k2 or k1:
+            signs.append(f"the drift is {number(k2 or k1 or 0)} nats")
+        evidence = f"Within one batch, the policy moves far: {', and '.join(signs)}."
         yield Finding("large_updates", if_settled(log, "loss"), evidence, "Lower --lr or --epochs.", "06_ppo")
     elif clipped == 0 and not k1 and not k2:
         evidence = "The clip ratios are 0. That is expected with one update per batch, where every ratio is exactly 1."
@@ -116,8 +140,9 @@ def advantages(log: Log) -> Findings:
     if abs(top - (n - 1) / math.sqrt(n)) < 6e-4 and n == log.settings.get("group_size", n):
         evidence = (
             f"The largest advantage, {top:.2f}, is (n - 1) / sqrt(n) for n = {n}: what one winner or one loser in a "
-            f"group of {n} gives. So these are groups of {n}, and nothing is clipped there."
+            f"group of {n} gives. Nothing is clipped there"
         )
+        evidence += "." if log.settings else f", assuming that these are groups of {n}."
         yield Finding("largest_advantage", "fine", evidence, "Nothing.", "10_grpo")
 
 
@@ -177,4 +202,4 @@ def balance(log: Log) -> Findings:
         yield Finding("rank_imbalance", "fine", evidence, "Nothing.", "14_fsdp")
 
 
-RULES = (skipped, frozen, gap, drift, epochs, advantages, resampled, speed, balance)
+RULES = (skipped, frozen, no_gradient, gap, drift, epochs, advantages, resampled, speed, balance)

@@ -17,7 +17,7 @@ from nanorl.losses.bradley_terry import margins
 from nanorl.report import curves
 from nanorl.report.metrics import pair_scores, pair_wins
 from nanorl.run.inputs import Inputs
-from nanorl.tasks.evaluation import summarise
+from nanorl.tasks.evaluation import by_problem, summarise
 
 Evaluation = tuple[dict[str, float], list[Attempt]]  # the figures, and the attempts behind them
 
@@ -30,8 +30,6 @@ def evaluate(inputs: Inputs, trainer: Trainer, out: Path) -> Evaluation:
         figures, attempts = _answer_questions(inputs, trainer)
     if inputs.algorithm.source == "demonstrations":
         figures["loss"] = _cross_entropy(inputs, trainer)
-    if inputs.config.eval_samples == 1:  # the @k figures would only repeat the accuracy
-        figures = {name: value for name, value in figures.items() if "@" not in name}
     return {f"eval/{name}": value for name, value in figures.items()}, attempts
 
 
@@ -41,6 +39,8 @@ def _answer_questions(inputs: Inputs, trainer: Trainer) -> Evaluation:
     # The same random numbers at every step, so that a change in the figures is a change in the model.
     attempts = collector.attempt(model, questions, places, f"{config.seed}/eval", config.eval_samples)
     figures = summarise(attempts)
+    if any(len(problem) == 1 for problem in by_problem(attempts)):  # the @k figures would only repeat the accuracy
+        figures = {name: value for name, value in figures.items() if "@" not in name}
     if config.eval_greedy and "accuracy" in figures:
         greedy = collector.greedy().attempt(model, questions, places, seed="")
         figures["greedy_accuracy"] = summarise(greedy)["accuracy"]
@@ -72,6 +72,9 @@ def _rank_pairs(inputs: Inputs, trainer: Trainer, out: Path) -> Evaluation:
     figures = {"problems": len(questions), "loss": float(loss)}
     figures |= mean_and_error("accuracy", pair_wins(scores).tolist(), questions)
     figures |= mean_and_error("longer_accuracy", pair_wins(lengths).tolist(), questions)
+    prompts = len({question.problem.key for question in questions})
+    if prompts < len(questions):
+        figures["accuracy/problems"] = prompts
     if algorithm.scalar_head:  # only a reward model's margins are log-odds
         parallel.on_first_rank(lambda: curves.draw_calibration(margins(scores).tolist(), out / "calibration.png"))
     return figures, [replace(attempt, score=score) for attempt, score in zip(attempts, scores.tolist(), strict=True)]

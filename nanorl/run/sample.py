@@ -9,7 +9,8 @@ from typing import Any
 from nanorl.collect import Attempt, Collector, Question
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, Tokenizer
-from nanorl.report.display import describe, sample_rows
+from nanorl.report.display import describe, describe_size, sample_rows
+from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, run_folder, setup
 from nanorl.run.policy import Dtype, GenerateSettings, pose
@@ -39,7 +40,7 @@ class SampleConfig(GenerateSettings):
     reward: tuple[str, ...] = setting(
         (), "as in training; repeatable. With a prompt, the best of --samples is shown", reward_specs
     )
-    eval_problems: int | None = setting(None, "evaluate on at most this many problems", least=1)
+    eval_problems: int | None = setting(None, "evaluate on at most this many distinct problems", least=1)
     max_prompt_tokens: int | None = setting(None, "longer problems are skipped; without it, the task's or 512", least=1)
     dtype: Dtype = setting("auto", "of the weights")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps")
@@ -124,7 +125,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.defaults(config.task)
     config = replace(config, tools=config.tools or defaults.get("tools", ()))
     problems = catalog.load_task(config.task, config.data, None, hold_out=False, settings=config).held_out
-    problems = setup.some_of(problems, config.eval_problems or len(problems))
+    problems = setup.some_of(problems, config.eval_problems or len(problems), with_copies=True)
     scorer, tools = Scorer.of(config.reward, config, problems), load_tools(config)
 
     pretrained = Pretrained(name)
@@ -139,19 +140,25 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     note(f"the completions are in {out}")
 
     figures = summarise(attempts)
+    by_check = check_is_a_reward(config.reward)
     if config.json:
+        if "accuracy" in figures and not by_check:
+            note(f"accuracy, mean@k, pass@k, maj@k and worst@k come from the {NOT_A_REWARD}.")
         print(json.dumps(figures))
         return
-    print(f"{figures['problems']} problems: {describe(figures)}")
-    if config.samples > 1:
-        for kind, form in {"pass": ".1%", "maj": ".1%", "worst": ".1%", "best": ".3f"}.items():
-            _print_at_k(figures, kind, form)
+    print(f"{describe_size(attempts)}: {describe(figures, by_check=by_check)}")
+    if not by_check:
+        _print_at_k(figures, "best", ".3f")
+    for kind in ("pass", "maj", "worst"):
+        _print_at_k(figures, kind, ".1%", label="" if by_check else f"{NOT_A_REWARD}: ")
+    if by_check:
+        _print_at_k(figures, "best", ".3f")
 
 
-def _print_at_k(figures: dict[str, float], kind: str, form: str) -> None:
+def _print_at_k(figures: dict[str, float], kind: str, form: str, label: str = "") -> None:
     names = [name for name in figures if name.startswith(f"{kind}@") and "/" not in name]
-    if names:
-        print(", ".join(f"{name} {figures[name]:{form}} (se {figures.get(f'{name}/se', 0):{form}})" for name in names))
+    if len(names) > 1:  # k = 1 alone only repeats the mean
+        print(label + ", ".join(f"{name} {figures[name]:{form}}{uncertainty(figures, name)}" for name in names))
 
 
 def _claim(given: str | None) -> Path:

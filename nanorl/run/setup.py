@@ -93,6 +93,23 @@ def load_reward_models(
     return taken
 
 
-def some_of(problems: list[Problem], count: int) -> list[Problem]:
-    """The same ones for every run, and not just the first: a file may be sorted."""
-    return problems if len(problems) <= count else Random("evaluate").sample(problems, count)
+def some_of(problems: list[Problem], count: int, with_copies: bool = False) -> list[Problem]:
+    """The same rows for every run, and not just the first: a file may be sorted.
+
+    They are part of a saved run's fingerprint, so this choice must never change. `with_copies` widens it to `count`
+    distinct problems, each with all the rows that repeat it.
+    """
+    if len(problems) <= count:
+        return problems
+    random = Random("evaluate")
+    chosen = random.sample(problems, count)
+    if not with_copies:
+        return chosen
+    copies: dict[tuple[str, str | None], list[Problem]] = {}
+    for problem in chosen + random.sample(problems, len(problems)):
+        if len(copies) < count:
+            copies[problem.key, problem.answer] = []
+    for problem in problems:
+        if (problem.key, problem.answer) in copies:
+            copies[problem.key, problem.answer].append(problem)
+    return [problem for rows in copies.values() for problem in rows]

@@ -1,10 +1,12 @@
 """Figures from several attempts at each held-out problem."""
 
-import itertools
+import functools
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 from nanorl.collect import Attempt
 from nanorl.tasks.answers import vote
@@ -18,70 +20,135 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def best_of_k(scores: Sequence[float], k: int) -> float:
-    """The expected best of k of the scores, drawn without replacement: the i-th lowest wins with k - 1 from below."""
-    return sum(math.comb(i, k - 1) / math.comb(len(scores), k) * score for i, score in enumerate(sorted(scores)))
+    """The expected best of k of the scores, drawn without replacement."""
+    expected = 0.0
+    none_higher = 1.0  # the chance that no higher score was drawn
+    for rank, score in enumerate(sorted(scores, reverse=True)):
+        drawn = k / (len(scores) - rank)
+        expected += none_higher * drawn * score
+        none_higher *= 1 - drawn
+    return expected
 
 
 def majority_at_k(samples: int, correct: int, wrong: Sequence[int], k: int) -> float:
     """The chance that a vote among k of the samples is right, over all subsets. A tie is drawn by lot.
 
     `wrong` counts the votes for each wrong answer. The samples that are left over abstain.
+
+    There are too many subsets to count. So keep each sample with chance k / samples, which makes the answers' votes
+    independent, and look only at the outcomes in which exactly k were kept. Those are the subsets, all equally likely.
+    The result is exact, but for rounding in the tenth decimal.
     """
     if not 1 <= k <= samples:
         raise ValueError(f"maj@{k} needs at least {k} samples of each problem, and there are {samples}")
+    keep = k / samples
+    # The distribution of a sum is a convolution, and so a product of Fourier transforms. Their period need only be
+    # so long that the number kept is never that far from k: nine standard deviations, and a margin for small k.
+    period = 20 + math.ceil(9 * math.sqrt(k * (1 - keep)))
+    angles = -2j * np.pi * np.fft.rfftfreq(period)
+    one_sample = 1 - keep + keep * np.exp(angles)
+
+    answers_with = Counter(wrong)  # a number of votes -> how many wrong answers have it
+    exactly, at_most = {}, {}  # votes -> the transforms for keeping so many of them, [kept, frequencies]
+    for votes in answers_with:
+        exactly[votes] = _binomial(votes, keep)[:, None] * np.exp(np.outer(range(votes + 1), angles))
+        at_most[votes] = exactly[votes].cumsum(0)
+
     wins = 0.0
-    for right in range(1, min(correct, k) + 1):
-        rivals = [votes for votes in wrong if votes >= right]  # the others can neither win nor tie
-        silent = samples - correct - sum(rivals)
-        # (samples drawn, rivals that tie) -> the subsets in which no rival has more than `right` votes
-        ways = Counter({(right + n, 0): math.comb(correct, right) * math.comb(silent, n) for n in range(k - right + 1)})
-        for votes in rivals:
-            before, ways = ways, Counter()
-            for (drawn, ties), count in before.items():
-                for n in range(min(votes, right, k - drawn) + 1):
-                    ways[drawn + n, ties + (n == right)] += count * math.comb(votes, n)
-        wins += sum(count / (math.comb(samples, k) * (ties + 1)) for (drawn, ties), count in ways.items() if drawn == k)
-    return wins
+    for right, chance in enumerate(_binomial(correct, keep)[: k + 1]):  # the right answer's votes in the subset
+        if right == 0 or chance < 1e-15:
+            continue
+        rivals = {votes: count for votes, count in answers_with.items() if votes >= right}
+        harmless = samples - correct - sum(votes * count for votes, count in rivals.items())
+        lots, weights = _lots(sum(rivals.values()))
+        unbeaten = np.outer(weights, one_sample**harmless)  # [lots, frequencies]
+        for votes, count in rivals.items():
+            unbeaten *= (at_most[votes][right - 1] + lots[:, None] * exactly[votes][right]) ** count
+        wins += chance * np.fft.irfft(unbeaten.sum(0), period)[(k - right) % period]
+    return abs(round(float(wins / _binomial(samples, keep)[k]), 10))  # rounding must not take it outside 0 to 1
 
 
-def _sizes(n: int) -> list[int]:
-    return sorted({n, *(2**power for power in range(n.bit_length()))})
+def _binomial(trials: int, chance: float) -> np.ndarray:
+    """The chances of 0, 1, 2 ... successes. The textbook formula overflows from about 1,030 trials on."""
+    return np.fft.irfft(np.fft.rfft([1 - chance, chance], trials + 2) ** trials, trials + 2)[:-1]
+
+
+@functools.cache
+def _lots(rivals: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points and weights for a mean over the right answer's lot: a number from 0 to 1, its chance against each tie.
+
+    With this many points, Gauss-Legendre quadrature of lot ** rivals is off by less than 1e-15.
+    """
+    points, weights = np.polynomial.legendre.leggauss(1 + math.ceil(3 * math.sqrt(rivals)))
+    return (points + 1) / 2, weights / 2
+
+
+def by_problem(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+    """Rows with one prompt and one gold answer are copies of one problem. Other columns, such as an id, may differ."""
+    pooled = defaultdict(list)
+    for attempt in attempts:
+        problem = attempt.question.problem
+        pooled[problem.key, problem.answer].append(attempt)
+    return list(pooled.values())
 
 
 def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
-    """Each figure is a mean over problems, and `NAME/se` is its standard error over problems."""
-    per_problem: dict[str, list[float]] = {}
-    groups = [list(group) for _, group in itertools.groupby(attempts, key=lambda attempt: attempt.episode.group)]
-    for group in groups:
-        n = len(group)
-        figures = {
-            "length": statistics.fmean(sum(attempt.episode.acted) for attempt in group),
-            "truncated": statistics.fmean(not attempt.episode.finished for attempt in group),
-        }
-        if group[0].calls is not None:
-            figures["tools/used"] = statistics.fmean(bool(attempt.calls) for attempt in group)
-        for name in group[0].rewards if len(group[0].rewards) > 1 else ():
-            if values := [value for attempt in group if (value := attempt.rewards[name]) is not None]:
-                figures[f"rewards/{name}"] = statistics.fmean(values)
-        if scores := [attempt.score for attempt in group if attempt.score is not None]:
-            figures["reward"] = statistics.fmean(scores)
-            figures |= {f"best@{k}": best_of_k(scores, k) for k in _sizes(n) if k <= len(scores)}
-        if group[0].correct is not None:
-            correct = sum(bool(attempt.correct) for attempt in group)
-            figures["accuracy"] = figures[f"mean@{n}"] = correct / n
-            gold = group[0].question.problem.answer or ""
-            votes = Counter(vote(a.last_turn, gold) for a in group if a.episode.finished and not a.correct)
-            wrong = [count for answer, count in votes.items() if answer is not None]
-            for k in _sizes(n):
-                figures[f"pass@{k}"] = pass_at_k(n, correct, k)
-                figures[f"worst@{k}"] = 1 - pass_at_k(n, n - correct, k)  # all k are correct
-                figures[f"maj@{k}"] = majority_at_k(n, correct, wrong, k)
-        for name, value in figures.items():
-            per_problem.setdefault(name, []).append(value)
+    """Each figure is a mean over distinct problems, and `NAME/se` is its standard error over them."""
+    problems = by_problem(attempts)
+    fewest = min(len(problem) for problem in problems)  # so that every @k figure covers every problem
+    per_row = len(attempts) // len({attempt.episode.group for attempt in attempts})
+    counts = sorted({per_row, fewest})
+    sizes = sorted({*counts, *(2**power for power in range(fewest.bit_length()))})
 
-    summary: dict[str, float] = {"problems": len(groups)}
+    per_problem = defaultdict(list)
+    for problem in problems:
+        figures = _of_completions(problem, sizes)
+        if problem[0].correct is not None:
+            figures |= _of_answers(problem, counts, sizes)
+        for name, value in figures.items():
+            per_problem[name].append(value)
+
+    summary: dict[str, float] = {"problems": len(problems)}
     for name, values in per_problem.items():
         summary[name] = statistics.fmean(values)
         if len(values) > 1:
             summary[f"{name}/se"] = statistics.stdev(values) / math.sqrt(len(values))
+        if name == "accuracy" and len(values) < len(problems):  # the others have no gold answer
+            summary["accuracy/problems"] = len(values)
     return summary
+
+
+def _of_completions(attempts: list[Attempt], sizes: list[int]) -> dict[str, float]:
+    figures = {
+        "length": statistics.fmean(sum(attempt.episode.acted) for attempt in attempts),
+        "truncated": statistics.fmean(not attempt.episode.finished for attempt in attempts),
+    }
+    if attempts[0].calls is not None:
+        figures["tools/used"] = statistics.fmean(bool(attempt.calls) for attempt in attempts)
+    if len(attempts[0].rewards) > 1:
+        for name in attempts[0].rewards:
+            values = [attempt.rewards[name] for attempt in attempts]
+            applied = [value for value in values if value is not None]
+            if applied:
+                figures[f"rewards/{name}"] = statistics.fmean(applied)
+    scores = [attempt.score for attempt in attempts if attempt.score is not None]
+    if scores:
+        figures["reward"] = statistics.fmean(scores)
+        figures |= {f"best@{k}": best_of_k(scores, k) for k in sizes if k <= len(scores)}
+    return figures
+
+
+def _of_answers(attempts: list[Attempt], counts: list[int], sizes: list[int]) -> dict[str, float]:
+    n = len(attempts)
+    correct = sum(bool(attempt.correct) for attempt in attempts)
+    gold = attempts[0].question.problem.answer or ""
+    mistaken = [attempt for attempt in attempts if attempt.episode.finished and not attempt.correct]
+    votes = Counter(vote(attempt.last_turn, gold) for attempt in mistaken)
+    wrong = [count for answer, count in votes.items() if answer is not None]
+
+    figures = {"accuracy": correct / n} | {f"mean@{count}": correct / n for count in counts}
+    for k in sizes:
+        figures[f"pass@{k}"] = pass_at_k(n, correct, k)
+        figures[f"worst@{k}"] = 1 - pass_at_k(n, n - correct, k)  # all k are correct
+        figures[f"maj@{k}"] = majority_at_k(n, correct, wrong, k)
+    return figures
