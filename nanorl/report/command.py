@@ -121,8 +121,7 @@ def _summary(log: Log) -> list[str]:
         if not points:
             continue
         if metric == "eval/accuracy" and not log.accuracy_is_the_measure():
-            label = NOT_A_REWARD if log.settings else "built-in answer check (only config.json says if it is a reward)"
-            aside.append(f"  {label}: {_from_to(log, metric)}")
+            aside.append(f"  {NOT_A_REWARD}: {_from_to(log, metric)}")
         else:
             lines.append(f"  {metric:15} {_from_to(log, metric)}{uncertainty(log.row(max(points)), metric)}")
     return lines + aside

@@ -52,7 +52,9 @@ class Log:
         """False where eval/accuracy is our answer check, and that is not known to be one of the run's rewards."""
         if self.source != "nanorl" or self.values("eval/longer_accuracy"):
             return True
-        return "reward" in self.settings and check_is_a_reward(self.settings["reward"])
+        if not self.settings:  # a copy of metrics.jsonl, without its config.json
+            return self.values("eval/accuracy") == self.values("eval/reward")
+        return check_is_a_reward(self.settings["reward"])
 
     def rewards(self) -> dict[str, tuple[str, float] | None]:
         """Each reward function's metric -> its source and weight, which only a run folder tells."""
