@@ -258,6 +258,8 @@ def test_data_may_be_repeated_and_each_file_has_its_own_columns(models, tmp_path
     assert main(["train", *flags(**settings, out=tmp_path)]) == 0
     said = "".join(capsys.readouterr())
     assert "6 training rows, 6 held out" in said and "prompt: question" in said and "prompt: prompt" in said
+    asked = flags(model=models["plain"], data=files, max_new_tokens=2, json=True, out=tmp_path / "answers.jsonl")
+    assert main(["sample", *asked]) == 0 and json.loads(capsys.readouterr().out)["problems"] == 6
     monkeypatch.chdir(tmp_path)
     assert metrics(resume(tmp_path, steps=1))[-1]["eval/problems"] == 6
     assert nanorl.Config(data=[DATA / name for name in files]).data == tuple(str(DATA / name) for name in files)

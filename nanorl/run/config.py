@@ -84,7 +84,7 @@ class Config(TaskSettings, Hyperparameters):
     save_every: int = setting(50, "steps between checkpoints; 0 saves only at the end", least=0)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", least=1)
     eval_every: int = setting(50, "steps between evaluations; 0 is only the first and last", least=0)
-    eval_problems: int = setting(256, "the most held-out problems to evaluate on", least=1)
+    eval_problems: int = setting(256, "the most held-out rows to evaluate on", least=1)
     eval_samples: int = setting(1, "completions for each of them", least=1)
     eval_greedy: bool = setting(False, "also report the accuracy of greedy answers")
     resume: bool = setting(False, "continue the run in --out, with its saved settings")

@@ -19,6 +19,7 @@ from nanorl.support.settings import path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.evaluation import summarise
 from nanorl.tasks.problems import Problem
+from nanorl.tasks.python_rows import Data, path_or_rows
 from nanorl.tasks.reader import restyled
 from nanorl.tasks.rewards import reward_models, reward_specs
 from nanorl.tasks.scoring import Scorer
@@ -33,7 +34,7 @@ class SampleConfig(GenerateSettings):
     model: str | None = setting(None, "hub name, model folder or run folder", path_text)
     json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
     task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.DEFAULTS)}", path_text)
-    data: str | None = setting(None, "evaluate on every row of this file, or of this folder's test.*", path_text)
+    data: Data | None = setting(None, "evaluate on this file's rows, or this folder's test.*; repeatable", path_or_rows)
     out: str | None = setting(
         None, "the file for an evaluation's completions; without it, a fresh one under runs/", path_text
     )
