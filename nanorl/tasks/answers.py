@@ -1,28 +1,28 @@
 """Find the answer in a response, and compare it with the gold one."""
 
-import itertools
 import re
 from collections.abc import Hashable
 from fractions import Fraction
+from typing import NamedTuple
 
-from nanorl.tasks import latex
+from nanorl.tasks import latex, prose
+from nanorl.tasks.notation import Reading, bare, is_number, items, normalise, read, split
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
-_NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)])-)?[$€£]?(?:(?:(?P<whole>\d+) )?(?P<top>\d+)/(?P<bottom>\d+)(?!\.?\d)"
-    rf"|(?P<decimal>(?:{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?))"
-)
 _HASHES = re.compile(r"####(?!#* *(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # unless it is a Markdown heading
 _MARKER = re.compile(rf"{_HASHES.pattern}|\banswer\**\s*:", re.IGNORECASE)
-_SCALE = r"(?:hundred|thousand|[bm]illion|pi)\b"
-_UNIT = re.compile(
-    rf"(?<=\d)(%|°|\^\{{?\\circ\}}?"
-    rf"| (?!{_SCALE}|(?:or|[a-fi-kn-rw-z])\b)[a-zA-Z][a-zA-Z/ ]{{0,40}}(?:\^\{{?[23]\}}?)?)$"
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BLANK = re.compile(r"(?:[\s?_.]|\\_|\\square|\\[lc]?dots|\{\s*\})*|<?(?:your )?(?:final )?answer(?: here)?>?", re.I)
+_MATHS = re.compile(r"[\\^_=<>(\[]|\d[a-zA-Z!]|\w ?[+*/-] ?\d|\d ?[+*/-] ?\w")
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice)\s+)?[(\[]?(?P<letter>[A-J]|[a-j](?=\)$))"
+    r"(?:[)\]]?$|(?:[)\]][.:,]?|\s*[.:]|\s+[-–—](?=\s+\w\w)|,?(?=\s+(?:because|since)\b))\s+(?P<text>.+))"
 )
-_LONGEST_NUMBER = 100  # characters; longer ones are compared as text, so that no arithmetic is slow
-_OR = re.compile(r"[\s,(]*\b(?:or|maybe|perhaps)\b(?: (?:else|maybe|perhaps))?\s*", re.IGNORECASE)
-_COMMA = re.compile(r"[\s,;]+(?:and\s+)?")
-_MATHS = re.compile(r"[\\^_=(\[]|\d[a-zA-Z]|\w ?[+*/-] ?\d|\d ?[+*/-] ?\w")
+_OTHER_CHOICE = re.compile(r"\b[A-J](?:\)|[.:]\s)|\bor\s+[A-J]\b|^(?:and\s+)?[A-J]$")
+
+
+class _Box(NamedTuple):
+    content: str
+    before: str  # the text between it and the box before it
 
 
 def is_correct(response: str, gold: str) -> bool:
@@ -32,14 +32,24 @@ def is_correct(response: str, gold: str) -> bool:
     the last number. Numbers are compared exactly, as fractions. LaTeX goes to math-verify, if that is installed.
     Anything else is compared as text.
     """
-    gold = gold_of(str(gold))
+    gold = bare(normalise(gold_of(str(gold))))
     answers = _answers(response, gold)
-    return bool(answers and _plain(gold)) and all(_equal(answer, gold) for answer in answers)  # a hedge earns nothing
+    if not answers or not gold:
+        return False
+    if all(_equal(answer, gold) for answer in answers):  # a hedge earns nothing
+        return True
+    return _equal_lists(answers, gold)
 
 
 def vote(response: str, gold: str) -> Hashable | None:
     """Equal for responses that give the same answer. None for one that gives none, or several."""
-    votes = {_meaning(answer) for answer in _answers(response, gold)}
+    gold = bare(normalise(gold))
+    votes = set()
+    for answer in _answers(response, gold):
+        letter, _ = _choice(answer)
+        votes.add(letter or read(answer).value)
+    if len(votes) > 1 and len(items(gold)) > 1:
+        return frozenset(votes)
     return votes.pop() if len(votes) == 1 else None
 
 
@@ -50,134 +60,207 @@ def is_marked(response: str) -> bool:
 
 
 def gold_of(solution: str) -> str:
-    """A worked solution's answer: after GSM8K's ####, or in MATH's last box."""
+    """A worked solution's answer: after GSM8K's ####, or in MATH's last box and those that are listed with it."""
     gold = _HASHES.split(solution)[-1].strip()
-    return (_enclosed(gold) or [gold])[-1]
+    boxes = _boxes(gold)
+    if _tagged(gold) or not boxes:
+        return (_tagged(gold) or [gold])[-1]
+    listed: list[str] = []
+    for box in reversed(boxes):
+        if not any(_value(box.content) == _value(later) for later in listed):
+            listed.insert(0, box.content)
+        if not _joins_a_list(box.before):
+            break
+    return " and ".join(listed)
 
 
 def fault_of(gold: str) -> str | None:
     """Why right answers may be marked wrong against this gold one."""
-    plain = _plain(gold)
-    if _whole_number(plain) is not None:
+    plain = bare(normalise(gold))
+    if is_number(plain):
         return None
     if len(plain) > 200 or len(re.findall(r"\b[^\W\d]{2,} ", plain)) > 8:
         return "is a long text, which only an exact copy will match. End it with #### and the answer"
+    if _is_unordered(plain):
+        faults = [fault_of(item) for item in items(plain)]
+        return next(filter(None, faults), None)
+    if _choice(plain)[0]:
+        return None
     if _MATHS.search(plain):
         if not latex.available():
             return "is maths that is compared as text. To compare it by value, pip install math-verify"
-        return None if latex.readable(gold) else "is maths that math-verify cannot read, so it is compared as text"
-    if _NUMBER.match(plain) and _whole_number(_without_unit(plain)) is None:
+        if not latex.readable(read(plain).maths):
+            return "is maths that math-verify cannot read, so it is compared as text"
+    elif re.match(r"-?[$€£]?\.?\d", plain):
         return "starts like a number but is not one, so it is compared as text"
     return None
 
 
+# Finding the answer
+
+
 def _answers(response: str, gold: str) -> list[str]:
-    """What it offers as its final answer: nothing, one thing, or several if it hedges."""
-    response, numeric = response.rpartition("</think>")[2], isinstance(_meaning(gold), Fraction)
-    if enclosed := _enclosed(response):  # tags may hold a whole sentence
-        return [a for said in enclosed for a in (_in_line(said, gold) if re.match("[a-zA-Z]{2,} ", said) else [said])]
-    *before, last = _MARKER.split(response)
+    """What it offers as its final answer, normalised: nothing, one thing, or several."""
+    response = response.rpartition("</think>")[2]
+    enclosed = _enclosed(response)
+    if enclosed:
+        answers = []
+        for said in enclosed:
+            is_sentence = re.match(r"(?:\\text\{)?[a-zA-Z]{2,}:? ", said)
+            answers += _in_text(normalise(said), gold, marked=True) if is_sentence else [bare(normalise(said))]
+        return answers
+    *before, last = _MARKER.split(normalise(response))
     if before:
-        return _in_line(re.sub(r"^(?:[\s*]|\$\$|\\\[)+", "", last).partition("\n")[0], gold)
-    return _numbers(_plain(response), gold, first=False) if numeric else _in_line(response, gold)
+        line = re.sub(r"^(?:\s|\*(?!\S+\*)|\$\$|\\\[)+", "", last).partition("\n")[0]
+        return _in_text(line, gold, marked=True)
+    return _in_text(last, gold, marked=False)
 
 
-def _in_line(line: str, gold: str) -> list[str]:
-    text = _plain(line)
-    if not isinstance(_meaning(gold), Fraction):
-        text = re.split(r"(?i)\banswer is\b", text)[-1].strip("$ ")
-        choice = re.fullmatch("[A-J]", gold) and re.match(r"\(?([A-J])(?:[).:] |\)$)(?!.*\b[A-J]\))", text)
-        return [choice[1] if choice else text] if text else []
-    text = re.sub(r"(?<=\w) \((?!or\b)[^()]*\)$", "", text).rpartition("=")[2].strip()  # without a remark, or working
-    return _numbers(text, gold, first=bool(_NUMBER.match(text)))
+def _in_text(text: str, gold: str, marked: bool) -> list[str]:
+    """The gold's kind says what to look for: a number, other maths, or words."""
+    if marked and re.fullmatch(r"\d+!", text.strip()):  # in a sentence, it would be an exclamation mark
+        return [text]
+    with_unit = bool(read(gold).unit)
+    if is_number(gold):
+        expressions = prose.final_expressions(text, marked=marked, is_list=False, with_unit=with_unit)
+        return [result for expression in expressions for result in prose.results(expression)]
+
+    *before, text = re.split(r"(?i)\banswer is\b:?", text)
+    marked = marked or bool(before)
+    whole = bare(text)
+    is_list = len(items(gold)) > 1
+    is_maths = _MATHS.search(gold) or (is_list and all(map(is_number, items(gold))))
+    if read(whole).value == read(gold).value or _choice(whole)[0]:
+        return [whole]
+    if is_maths and not _choice(gold)[0]:
+        expressions = prose.final_expressions(text, marked=marked, is_list=is_list, with_unit=with_unit)
+        if expressions:
+            return expressions
+    if marked:  # the first sentence, unless the next one takes it back
+        whole = bare(re.split(r"(?:(?<!\b[A-J])[.!]\s|\n)(?!\s*(?:Or|Maybe|Perhaps|No)\b)", text.strip())[0])
+    return [whole] if whole else []
 
 
-def _numbers(text: str, gold: str, first: bool) -> list[str]:
-    """The first or the last number, and with it any that it is listed with."""
-    text = re.sub(r"(?<=[a-z]m| m|ft|in)\^\{?[23]\}?", "", text)  # the power of a unit
-    numbers = list(_NUMBER.finditer(text))
-    if not numbers:
-        return []
-    near, number = (numbers[:3], numbers[0]) if first else (numbers[-3:], numbers[-1])
-    left, right = text[: number.start()][-20:], text[number.end() :]
-    if re.search(r"(\^[ {(]*|\\[a-z]+\{|\}\{)$", left) or re.match(rf" ?(\^|\\(sqrt|frac)|\\?{_SCALE})", right):
-        return [text.strip("$").rpartition("$")[2]]  # it is only part of a value, as in 2\sqrt{3}
-    gaps = [text[a.end() : b.start()] for a, b in itertools.pairwise(near)]
-    listed = len(gaps) >= (1 if first else 2) and all(map(_COMMA.fullmatch, gaps))
-    if listed or (gaps and _OR.fullmatch(gaps[0 if first else -1])):
-        return [each[0] for each in near]
-    unit = _unit(gold) and re.match(r" (?!(?:in|of|and|for|so)\b)[a-zA-Z/]+", right)
-    return [number[0] + (unit[0] if unit else "")]
+def _enclosed(text: str) -> list[str]:
+    return [box.content for box in _boxes(text)] + _tagged(text)
 
 
-def _unit(text: str) -> str:
-    found = _UNIT.search(_plain(text))
-    return re.sub(r"[^a-z].*", "", found[0].strip().lower()).removesuffix("s") if found else ""
+def _tagged(text: str) -> list[str]:
+    found = []
+    for rest in text.split("<answer>")[1:]:
+        content, closed, _ = rest.partition("</answer>")
+        if closed and not _is_blank(content) and not _BOX.search(content):
+            found.append(content.strip())
+    return found
+
+
+def _boxes(text: str) -> list[_Box]:
+    """Those that hold something. Of a box in a box, the inner one."""
+    boxes = []
+    before, *rests = _BOX.split(text)
+    for rest in rests:
+        content, after = _argument(rest)
+        if _is_blank(content):
+            before += after
+        else:
+            boxes.append(_Box(content.strip(), before))
+            before = after
+    return boxes
+
+
+def _argument(text: str) -> tuple[str, str]:
+    """The argument of a command that this text follows, and the rest."""
+    if not text.startswith("{"):
+        lone_digit = re.match(r"\d(?=\$|\.?\s*$)", text)  # MATH has "$\boxed 2$"
+        return (text[0], text[1:]) if lone_digit else ("", text)
+    depth = 0
+    for brace in re.finditer("[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return text[1 : brace.start()], text[brace.end() :]
+    return "", text
+
+
+def _is_blank(content: str) -> bool:
+    """Whether it is only a place to fill in, such as \\phantom{0}."""
+    return bool(_BLANK.fullmatch(normalise(content).strip()))
+
+
+def _joins_a_list(between: str) -> bool:
+    """Whether the text between two boxes makes both part of the answer. Otherwise the first was only a step."""
+    between = bare(normalise(between))
+    if re.fullmatch(r"(?:[\s$,;.]|\(?[a-z]\)|[a-z](?:_\{\d+\})? ?=)*", between):
+        return True
+    moves_on = re.search(r"\.\s|\b(?:so|thus|hence|therefore|then|finally)\b", between)
+    return bool(re.search(r"\b(?:and|or)\b", between)) and not moves_on
+
+
+# Comparing it
+
+
+def _value(text: str) -> Fraction | str:
+    return read(normalise(text)).value
+
+
+def _is_unordered(gold: str) -> bool:
+    return len(split(gold, r"\s(?:and|or)\s")) > 1 and len(items(gold)) > 1
+
+
+def _equal_lists(answers: list[str], gold: str) -> bool:
+    """Commas alone may give an order, as in a sorted list. Items that "and" or "or" joins have none."""
+    wanted = items(gold)
+    given = [item for answer in dict.fromkeys(answers) for item in items(answer)]
+    if len(wanted) == 1:
+        return False
+    if not _is_unordered(gold):
+        return len(given) == len(wanted) and all(map(_equal, given, wanted))
+    for item in given:
+        if not any(_equal(item, each) for each in wanted):
+            return False
+    return all(any(_equal(item, each) for item in given) for each in wanted)
+
+
+def _choice(text: str) -> tuple[str, str]:
+    """The letter and the text of a multiple-choice answer such as "B. cod". Anything else has no letter."""
+    choice = _CHOICE.fullmatch(text.strip())
+    if not choice or _OTHER_CHOICE.search(choice["text"] or ""):
+        return "", text
+    return choice["letter"].upper(), choice["text"] or ""
 
 
 def _equal(answer: str, gold: str) -> bool:
-    if _meaning(answer) == _meaning(gold):
-        return len({_unit(answer), _unit(gold)} - {""}) < 2  # a unit may be left out, but not changed
-    texts = [_plain(text) for text in (answer, gold)]
-    is_latex = any(_MATHS.search(text) and not _NUMBER.fullmatch(_without_unit(text)) for text in texts)
-    is_word = re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]| )*", texts[1])  # as a product, its letters could come in any order
-    return is_latex and not is_word and latex.available() and latex.equal(gold, answer)
+    """A multiple-choice answer may give the letter, the text or both. All that both sides give must agree."""
+    letter, text = _choice(answer)
+    gold_letter, gold_text = _choice(gold)
+    if letter and gold_letter:
+        return letter == gold_letter and (not text or not gold_text or _equal_values(text, gold_text))
+    return _equal_values(text or answer, gold_text or gold)
 
 
-def _meaning(answer: str) -> Fraction | str:
-    plain = _plain(answer)
-    number = _whole_number(_without_unit(plain))
-    return plain.replace(" ", "").casefold() if number is None else number
+def _equal_values(answer: str, gold: str) -> bool:
+    given, wanted = read(answer), read(gold)
+    for ours, theirs in [(given.unit, wanted.unit), (given.variable, wanted.variable)]:
+        if ours and theirs and ours != theirs:  # each may be left out, but not changed
+            return False
+    if given.value == wanted.value:
+        return True
+    if isinstance(given.value, Fraction) and isinstance(wanted.value, Fraction):
+        return _as_share(given) == _as_share(wanted)
+    if _equal_tuples(given.maths, wanted.maths):
+        return True
+    is_maths = _MATHS.search(given.maths) or _MATHS.search(wanted.maths)
+    is_word = re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]| )*", wanted.maths)  # as a product, its letters have no order
+    return bool(is_maths) and not is_word and latex.available() and latex.equal(wanted.maths, given.maths)
 
 
-def _without_unit(text: str) -> str:
-    """Also without a leading "x =". A word that changes the number is no unit."""
-    return _UNIT.sub("", re.sub(r"^[a-zA-Z] ?= ?", "", text))
+def _as_share(number: Reading) -> Fraction:
+    """35% is also 0.35."""
+    return Fraction(number.value) / (100 if number.unit == "%" else 1)
 
 
-def _enclosed(response: str) -> list[str]:
-    found = []
-    for rest in response.split("\\boxed{")[1:]:
-        depth = 1
-        for brace in re.finditer("[{}]", rest):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                found.append(rest[: brace.start()])
-                break
-    tagged = [rest.partition("</answer>")[0] for rest in response.split("<answer>")[1:] if "</answer>" in rest]
-    return [answer.strip() for answer in found + tagged if answer.strip() and "\\boxed{" not in answer]
-
-
-def _plain(text: str) -> str:
-    """Take off the LaTeX and Markdown that people put around a number."""
-    text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r" \1", text)
-    text = re.sub(r"(\d?)\\[dt]?frac\{(\d+)\}\{(\d+)\}", lambda m: f"{m[1]}{' ' * len(m[1])}{m[2]}/{m[3]}", text)
-    text = re.sub(r"(?<!\\)\\[][()]", "", re.sub(r"(?<![\w)])–(?=\d)", "-", text))
-    for decoration, plain in [
-        ("{,}", ","),
-        ("\\,", ""),
-        ("\\!", ""),
-        ("\\$", "$"),
-        ("\\%", "%"),
-        ("**", ""),
-        ("−", "-"),
-    ]:
-        text = text.replace(decoration, plain)
-    return " ".join(text.split()).removesuffix(".").strip("$ ")
-
-
-def _whole_number(text: str) -> Fraction | None:
-    match = _NUMBER.fullmatch(text)
-    return _value(match) if match else None
-
-
-def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > _LONGEST_NUMBER or re.search(r"[eE][-+]?\d{4}", number[0]):
-        return None
-    if number["decimal"]:
-        value = Fraction(number["decimal"].replace(",", ""))
-    elif int(number["bottom"]):
-        value = int(number["whole"] or 0) + Fraction(int(number["top"]), int(number["bottom"]))
-    else:
-        return None
-    return -value if number["sign"] else value
+def _equal_tuples(answer: str, gold: str) -> bool:
+    """Tuples and intervals with the same brackets, item by item."""
+    if not re.fullmatch(r"[(\[][^()\[\]]+[)\]]", gold) or answer[:1] + answer[-1:] != gold[0] + gold[-1]:
+        return False
+    given, wanted = split(answer[1:-1], ","), split(gold[1:-1], ",")
+    return len(given) == len(wanted) and all(map(_equal_values, given, wanted))

@@ -14,19 +14,26 @@ from nanorl.support.console import UserError
 _SECONDS, _LONGEST = 3, 300
 # Towers of powers, large exponents and large factorials would only run into the time limit.
 _EXPLOSIVE = re.compile(r"(\^|\*\*)[\s{(]*-?(\d{4}|[\d.]+[\s})]*(\^|\*\*|!))|\d{4}[\s})]*!|![\s})]*!")
+# What math-verify drops or misreads: bases, primes, dots, degrees, capitals, and numbers side by side, which it adds.
+_LOST = re.compile(
+    r"\d_\{?\w*|['\"]|\\[lc]?dots|\^\{?(?:\\circ|\\top)|\\(?:pmod|text|mathrm)|[A-Z]|\d[\s{]+\d|\) ?\d|\$"
+)
 _CHILD = """
-import json, logging, sys
+import dataclasses, json, logging, sys
 from math_verify import LatexExtractionConfig, parse, verify
 logging.disable()
+# By default it takes the h of 2h for a unit, and reads a part of what it cannot read whole.
+as_written = dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
+config = [LatexExtractionConfig(normalization_config=as_written)]
 def read(text):
-    text = "$" + text.strip("$ ") + "$"
-    return parse(text, [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=None)
+    return parse(f"${text}$", config, fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None)
 read("x")
 print(flush=True)
 for line in sys.stdin:
     gold, *answer = map(read, json.loads(line))
-    # Its default rounds to six places, which would make 1e-9 equal to 2e-9.
-    print(int(bool(verify(gold, *answer, float_rounding=30, timeout_seconds=None) if answer else gold)), flush=True)
+    # Its defaults round, which would make 1e-9 equal to 2e-9, and 2^{-99} to 2^{-98}.
+    exactly = {"float_rounding": 30, "numeric_precision": 1000, "timeout_seconds": None}
+    print(int(bool(verify(gold, *answer, **exactly) if answer else gold)), flush=True)
 """
 _turn = threading.Lock()
 
@@ -37,7 +44,14 @@ def available() -> bool:
 
 
 def equal(gold: str, answer: str) -> bool:
-    return _ask(gold, answer)
+    if set(_LOST.findall(gold)) != set(_LOST.findall(answer)):
+        return False
+    return _ask(_with_products(gold), _with_products(answer))
+
+
+def _with_products(text: str) -> str:
+    """math-verify reads 2(3) as a mixed number, 2 + 3."""
+    return re.sub(r"(?<=[\d)]) ?\(", r" \\cdot (", text)
 
 
 def readable(gold: str) -> bool:
