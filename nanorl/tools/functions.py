@@ -1,28 +1,20 @@
-"""From --tools to Python functions: how each is described to the model, and how it is called."""
+"""From --tools to Python functions: how each is found, and how it is called."""
 
+import functools
 import inspect
-import re
 import threading
 import time
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from nanorl.support.console import UserError, brief
+from nanorl.support.console import UserError, brief, warn
 from nanorl.support.user_code import awaited, import_function
 from nanorl.tasks.settings import TaskSettings, ToolSpec
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
+from nanorl.tools.schemas import schema as schema
 
 Tools = Mapping[str, Callable[..., Any]]
-_JSON_TYPES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
 
 
 class Call(NamedTuple):
@@ -62,26 +54,6 @@ def _load_tool(spec: ToolSpec, settings: TaskSettings) -> tuple[str, Callable[..
     raise UserError(f"--tools {spec}: expected calculator, python, file.py:function, or none on its own.")
 
 
-def schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """As chat templates expect it. The words are the docstring's first paragraph, and its `argument: ...` lines."""
-    text, properties, required = inspect.getdoc(function) or "", {}, []
-    for argument, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        hint = parameter.annotation
-        kind = re.search(rf"\b({'|'.join(_JSON_TYPES)})\b", str(hint).lower())
-        described = re.search(rf"^\s*{argument}(?: \(.*?\))?: *(.+)", text, re.MULTILINE)
-        properties[argument] = {
-            "type": _JSON_TYPES[kind[1]] if kind else "string",
-            **({"enum": list(typing.get_args(hint))} if typing.get_origin(hint) is typing.Literal else {}),
-            **({"description": described[1]} if described else {}),
-        }
-        required += [argument] if parameter.default is parameter.empty else []
-    parameters = {"type": "object", "properties": properties, "required": required}
-    summary = " ".join(text.partition("\n\n")[0].split())
-    return {"type": "function", "function": {"name": name, "description": summary, "parameters": parameters}}
-
-
 def run(tools: Tools, call: Call, seconds: float) -> Call:
     """Whatever goes wrong becomes text for the model: a bad call is its mistake to learn from."""
     if call.failed:
@@ -97,16 +69,42 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
 
     def work() -> None:
         try:
-            outcome.append(call._replace(result=str(awaited(function(*bound.args, **bound.kwargs)))))
-        except (Exception, SystemExit) as error:
+            result = function(*bound.args, **bound.kwargs)
+            if inspect.isawaitable(result):
+                result = _without_exit(result, call.name)
+            outcome.append(call._replace(result=str(awaited(result))))
+        except Exception as error:
             outcome.append(failure(call, str(error) or type(error).__name__))
+        except BaseException as error:
+            outcome.append(failure(call, _report_exit(call.name, error)))
 
     # Python cannot stop a thread, so one that overruns is left behind. The sandbox ends its own child in time.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     worker.join(None if str(function.__module__).startswith("nanorl.") else seconds)
+    if len(outcome) == 1:
+        _warn_once(f"the tool {call.name} ran for more than --tool-seconds {seconds:g}. The model is told so.")
     result = outcome[-1].result.encode(errors="replace").decode()  # half of a surrogate pair cannot be tokenized
     return outcome[-1]._replace(result=result, seconds=time.perf_counter() - began)
+
+
+async def _without_exit(result: Awaitable[Any], name: str) -> Any:
+    """An exit would end the event loop, which every async tool and reward shares."""
+    try:
+        return await result
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise RuntimeError(_report_exit(name, error)) from None
+
+
+def _report_exit(name: str, error: BaseException) -> str:
+    """Warn the user, and return what the model is told."""
+    _warn_once(f"the tool {name} raised {type(error).__name__}. The model gets an error, and the run goes on.")
+    return f"it ended with {error!r}"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warn(message)
 
 
 def failure(call: Call, reason: str) -> Call:

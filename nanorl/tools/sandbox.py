@@ -1,5 +1,6 @@
 """Running a model's Python in a child process, inside bubblewrap where that works."""
 
+import importlib.util
 import os
 import shutil
 import signal
@@ -14,21 +15,18 @@ from nanorl.support.console import UserError, warn
 
 MEMORY_BYTES, FILE_BYTES, SHOWN_BYTES = 2**30, 2**20, 2**13
 # The child limits itself, so that no code runs between our fork and its exec. Its output is a file, under the same cap.
-_START = f"""
-import os, sys
-os.environ.clear()
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy's threads would reserve more than the memory limit
-try:
-    import resource
-    for limit, most in [("CORE", 0), ("FSIZE", {FILE_BYTES}), ("CPU", int(sys.argv[1])), ("AS", {MEMORY_BYTES})]:
+# It then becomes `python program.py`, which keeps the limits.
+_LIMIT = f"""
+import os, resource, sys
+for limit, most in [("CORE", 0), ("FSIZE", {FILE_BYTES}), ("CPU", int(sys.argv[1])), ("AS", {MEMORY_BYTES})]:
+    try:
         resource.setrlimit(getattr(resource, "RLIMIT_" + limit), (most, most))
-except (ImportError, ValueError):  # Windows has no such limits, and macOS none on memory
-    pass
-try:
-    exec(compile(open("code.py", encoding="utf-8").read(), "code.py", "exec"), {{"__name__": "__main__"}})
-except Exception as error:
-    sys.exit(f"{{type(error).__name__}}: {{error}}")
+    except ValueError:  # macOS has no limit on memory
+        pass
+os.execv(sys.argv[2], sys.argv[2:])
 """
+# Threads would otherwise reserve more than the memory limit.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 
 
 def python_tool(seconds: float, allow_unsandboxed: bool) -> Callable[[str], str]:
@@ -54,9 +52,10 @@ def python_tool(seconds: float, allow_unsandboxed: bool) -> Callable[[str], str]
     return python
 
 
-def _jail(bwrap: str, scratch: str) -> list[str]:
-    """No network, no other processes, and no files but the system's programs, this Python and the scratch folder."""
+def _jail(bwrap: str, scratch: str, temporary: str) -> list[str]:
+    """No network, no other processes, and no files but the system's programs, this Python and two empty folders."""
     command = [bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"]
+    command += ["--bind", temporary, "/tmp", "--bind", temporary, "/dev/shm"]  # multiprocessing keeps its locks there
     python = [
         Path(root, part) for root in (sys.base_prefix, sys.prefix) for part in ("bin", "lib", "lib64", "pyvenv.cfg")
     ]
@@ -67,16 +66,25 @@ def _jail(bwrap: str, scratch: str) -> list[str]:
 
 
 def _run(code: str, seconds: float, bwrap: str | None) -> str:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as output:
-        Path(scratch, "code.py").write_text(code, encoding="utf-8", errors="replace")
-        python = [sys.executable, "-I", "-u", "-X", "utf8", "-c", _START, str(int(seconds) + 2)]
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
+        tempfile.TemporaryFile() as output,
+    ):
+        Path(scratch, "program.py").write_text(code, encoding="utf-8", errors="replace")
+        command = [sys.executable, "-s", "-u", "-X", "utf8", "program.py"]
+        if importlib.util.find_spec("resource"):  # Windows has no such limits
+            command = [sys.executable, "-I", "-S", "-c", _LIMIT, str(int(seconds) + 2), *command]
+        if bwrap:
+            command = [*_jail(bwrap, scratch, temporary), *command]
+        needed = {name: value for name, value in os.environ.items() if name == "SYSTEMROOT"}  # by Windows
         child = subprocess.Popen(
-            [*(_jail(bwrap, scratch) if bwrap else []), *python],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             cwd=scratch,
-            env={name: value for name, value in os.environ.items() if name == "SYSTEMROOT"},  # Windows needs that one
+            env=_ENVIRONMENT | needed,
             start_new_session=True,
         )
         with suppress(subprocess.TimeoutExpired):
@@ -93,5 +101,14 @@ def _run(code: str, seconds: float, bwrap: str | None) -> str:
     if status is None:
         raise RuntimeError(f"it ran for more than {seconds:g} seconds")
     if status:
-        raise RuntimeError(printed.rpartition("\n")[2] or f"it ended with status {status}")
+        folder = "/scratch" if bwrap else os.path.realpath(scratch)  # a random name would make replies differ
+        raise RuntimeError(_failure(printed.replace(folder + os.sep, ""), status))
     return printed or "(it printed nothing)"
+
+
+def _failure(printed: str, status: int) -> str:
+    """All that it printed, but the cause first, because a long reply loses its end."""
+    before, _, last_line = printed.rpartition("\n")
+    if '  File "' in before:  # a traceback
+        return f"{last_line}\n{before.rstrip()}"
+    return f"it ended with status {status}\n{printed}".rstrip()
