@@ -24,7 +24,9 @@ _COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -35,6 +37,8 @@ class Pretrained:
         self._configure(read_json(self.folder / "config.json"))
         if self.arch.scalar_head and not may_score:
             raise UserError(f"{name} is a reward model, which cannot write text. Give it to --reward.")
+        if self.arch.tied and self._has_own_head():  # as in transformers, the weights win over the config
+            self._configure(self._config | {"tie_word_embeddings": False})
 
     def _configure(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -45,6 +49,14 @@ class Pretrained:
             raise UserError(f"{self.folder / 'config.json'} lacks the setting {missing}.") from None
         with torch.device("meta"):
             self.shapes = {name: p.shape for name, p in Transformer(self.arch).named_parameters()}
+
+    def _has_own_head(self) -> bool:
+        """Whether an output matrix is stored that differs from the embedding."""
+        if not any(self.folder.glob("model.safetensors*")):  # a new model, which is only a config so far
+            return False
+        (embedding,) = layout.their_names("embedding.weight", self.arch)
+        (head,) = layout.their_names("head.weight", self.arch)
+        return head in self._files and not torch.equal(self._read(head), self._read(embedding))
 
     def as_classifier(self, **settings: Any) -> "Pretrained":
         """The same folder, seen with a scalar head, and with more keys in its config. For saving a reward model."""
@@ -60,8 +72,8 @@ class Pretrained:
         return build(self.arch, self.weight, torch.device(device), dtype)
 
     @functools.cached_property
-    def _files(self) -> dict[str, Path]:
-        """Their name of each tensor -> the file that holds it."""
+    def _files(self) -> dict[str, tuple[Path, str]]:
+        """Their name of each tensor -> the file that holds it, and its name in there."""
         index = self.folder / "model.safetensors.index.json"
         if (self.folder / "model.safetensors").is_file():
             paths = {self.folder / "model.safetensors"}
@@ -72,23 +84,28 @@ class Pretrained:
                 f"{self.folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
                 "load the model in transformers, and save it again with save_pretrained."
             )
-        files: dict[str, Path] = {}
+        files: dict[str, tuple[Path, str]] = {}
         for path in sorted(paths):
             try:
                 with safe_open(path, "pt") as file:
-                    files |= dict.fromkeys(file.keys(), path)
+                    files |= {name: (path, name) for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is missing or cut off ({error}). Download or copy it again.") from None
+        for name, stand_in in layout.stand_ins(self.arch):
+            if stand_in in files:
+                files.setdefault(name, files[stand_in])
         return files
+
+    def _read(self, theirs: str) -> Tensor:
+        if theirs not in self._files:
+            raise UserError(f"the weights in {self.folder} lack {theirs}. Is it a causal language model?")
+        path, name = self._files[theirs]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
 
     def weight(self, name: str) -> Tensor:
         """The value of one of model.py's parameters."""
-        parts = []
-        for theirs in layout.their_names(name, self.arch):
-            if theirs not in self._files:
-                raise UserError(f"the weights in {self.folder} lack {theirs}. Is it a causal language model?")
-            with safe_open(self._files[theirs], "pt") as file:
-                parts.append(file.get_tensor(theirs))
+        parts = [self._read(theirs) for theirs in layout.their_names(name, self.arch)]
         weight = layout.to_ours(name, parts, self.arch)
         if weight.shape != self.shapes[name]:
             raise UserError(
@@ -127,6 +144,8 @@ class Pretrained:
                 write_json(draft / "model.safetensors.index.json", index)
             # Unless the config says float32, transformers rounds the weights as it loads them.
             write_json(draft / "config.json", self._config | {"dtype": "float32", "torch_dtype": "float32"})
-            for name in _COMPANIONS:
-                if (self.folder / name).is_file():
-                    shutil.copyfile(self.folder / name, draft / name)
+            for pattern in _COMPANIONS:
+                for source in self.folder.glob(pattern):
+                    target = draft / source.relative_to(self.folder)
+                    target.parent.mkdir(exist_ok=True)
+                    shutil.copyfile(source, target)

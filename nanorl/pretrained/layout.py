@@ -112,6 +112,14 @@ def their_names(name: str, arch: Architecture) -> list[str]:
     return [f"{prefix}{theirs}.{kind}" for theirs in (_NEOX if arch.neox else _LLAMA)[module]]
 
 
+def stand_ins(arch: Architecture) -> list[tuple[str, str]]:
+    """Pairs of their names, in order. If the first is not stored, transformers reads the second in its place."""
+    pairs = [("embed_out.weight", "lm_head.weight")] if arch.neox else []
+    if arch.tied:
+        pairs.append((their_names("embedding.weight", arch)[0], their_names("head.weight", arch)[0]))
+    return pairs
+
+
 def to_ours(name: str, theirs: list[Tensor], arch: Architecture) -> Tensor:
     if arch.neox and ".qkv." in name:  # they keep q, k, v for head 0, then for head 1; we keep every q first
         return theirs[0].unflatten(0, (arch.heads, 3, -1)).transpose(0, 1).flatten(0, 2)

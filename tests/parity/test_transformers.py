@@ -5,12 +5,13 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from nanorl.pretrained import Pretrained, folder
 from nanorl.sampler import generate
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json, write_json
-from tests.support import PYTHIA, SMOLLM, logits
+from tests.support import PYTHIA, SMOLLM, logits, random_model, train
 
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -63,6 +64,60 @@ def test_an_export_loads_in_transformers_unchanged(name, shard_bytes, tmp_path, 
     source.save(tmp_path / "out", source.load().get_parameter)
     assert (tmp_path / "out" / "model.safetensors").is_file() == (shard_bytes == 10**9)
     torch.testing.assert_close(load_theirs(tmp_path / "out").state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+def save_with_a_tied_config(name, path, stored, sharded):
+    """`stored` says what the files hold for the embedding and the head."""
+    save_random(name, path)
+    write_json(path / "config.json", read_json(path / "config.json") | {"tie_word_embeddings": True})
+    tensors = load_file(path / "model.safetensors")
+    (path / "model.safetensors").unlink()
+    embedding = "gpt_neox.embed_in.weight" if name == "neox" else "model.embed_tokens.weight"
+    head = "embed_out.weight" if name == "neox" else "lm_head.weight"
+    if stored == "equal":
+        tensors[head] = tensors[embedding].clone()
+    elif stored == "different, as lm_head":
+        tensors["lm_head.weight"] = tensors.pop(head)
+    elif stored != "different":
+        del tensors[head if stored == "only the embedding" else embedding]
+    if not sharded:
+        save_file(tensors, path / "model.safetensors")
+        return
+    weight_map = {key: f"model-{2 if key in (head, 'lm_head.weight') else 1}.safetensors" for key in tensors}
+    for file in set(weight_map.values()):
+        save_file({key: tensors[key] for key in tensors if weight_map[key] == file}, path / file)
+    write_json(path / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    "stored", ["different", "different, as lm_head", "equal", "only the embedding", "only the head"]
+)
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3", "neox"])
+def test_a_tied_config_is_untied_only_by_a_head_that_differs(name, stored, sharded, tmp_path):
+    save_with_a_tied_config(name, tmp_path / "in", stored, sharded)
+    source, theirs = Pretrained(tmp_path / "in"), load_theirs(tmp_path / "in")
+    assert source.arch.tied == (theirs.get_output_embeddings().weight is theirs.get_input_embeddings().weight)
+    assert source.arch.tied == (not stored.startswith("different"))
+    assert_same_model(source.load(), theirs, IDS, new=1)
+    source.save(tmp_path / "out", source.weight)
+    assert read_json(tmp_path / "out" / "config.json")["tie_word_embeddings"] == source.arch.tied
+    assert_same_model(source.load(), load_theirs(tmp_path / "out"), IDS, new=1)
+
+
+def test_a_trained_model_keeps_its_own_head_its_added_tokens_and_its_named_templates(tmp_path):
+    start = random_model(tmp_path / "start", tie_word_embeddings=False)
+    write_json(start / "config.json", read_json(start / "config.json") | {"tie_word_embeddings": True})
+    write_json(start / "added_tokens.json", {"<|end|>": 256})
+    (start / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (start / "additional_chat_templates").mkdir()
+    (start / "additional_chat_templates" / "tool_use.jinja").write_text("tools: {{ messages[0].content }}")
+    trained = Pretrained(train(start, tmp_path / "run", steps=1))
+    assert not torch.equal(trained.weight("head.weight"), Pretrained(start).weight("head.weight"))
+    assert_same_model(trained.load(), load_theirs(trained.folder), IDS)
+    assert read_json(trained.folder / "added_tokens.json") == {"<|end|>": 256}
+    templates = transformers.AutoTokenizer.from_pretrained(trained.folder).chat_template
+    assert templates["tool_use"] == "tools: {{ messages[0].content }}"
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "neox"])
