@@ -90,6 +90,8 @@ def either_way(request, monkeypatch):
         ("So 1600g + 1000g = 2600g.", "2600"),
         ("She earns $9.00/hour.", "9"),
         # Blank boxes, and lists
+        (r"2 + \boxed{?} = 9. Answer: 7", r"$\boxed{7}$ and $\boxed{\square}$ agree."),
+        (r"\boxed{?}", r"It ends in $\boxed{?}$"),
         (r"\boxed{\quad} + \boxed{?} + \boxed{\text{ }} + \boxed{\hspace{1cm}} = \boxed{7}", "7"),
         (r"I put it in \boxed{answer}: \boxed{7}", r"$\boxed{7}$ fills $\boxed{\phantom{00}}$."),
         (r"\boxed{5} and \boxed{2}", r"The roots are $\boxed{2}$ and $\boxed{5}$."),
@@ -108,6 +110,9 @@ def either_way(request, monkeypatch):
         (r"\boxed{12}", r"\textbf{(B)}\ 12"),
         (r"\boxed{\text{B}}", "B) cod"),
         ("Answer: D. Both A and B", "D"),
+        ("Answer: B (cod)", "B"),
+        (r"\boxed{B \text{ cod}}", "B"),
+        (r"\boxed{B. A cod}", "B"),
         # Prose around the answer
         (r"Answer: $5$. Note that $x = 3$.", "5"),
         (r"Answer: \[ x+1 \] as shown in step 2", "x + 1"),
@@ -127,6 +132,13 @@ def either_way(request, monkeypatch):
         ("She pays $5 a day.", "5"),
         ("It costs $5 and she has 10$ left", "10"),
         ("Total - 12", "12"),
+        ("So 5 is the value of $ab$.", "5"),
+        ("Team B 18<|im_end|>", "18"),
+        ("It is 50€", "50"),
+        ("3+4=7\n7*2=14\n14+1=15", "15"),
+        ("x = 5, y = 7, z = 12", "12"),
+        ("Answer: 3*4 = 12, 12+1 = 13", "13"),
+        (r"\boxed{\text{Area} = 12}", "12"),
         ("- 12 apples", "12"),
         ("Answer: *12* 🎉", "12"),
         ("There are many (12 in all).", "12"),
@@ -205,6 +217,18 @@ def test_right(response, gold, either_way):
         ("It is 2m + 1", "1"),
         ("It is 5g.", "5 kg"),
         ("--8", "8"),
+        ("Answer: $A$, $B$", "A"),
+        ("Answer: $x+1$ or $x$", "x+1"),
+        (r"\boxed{x + 2 m}", "x+2"),
+        (r"\boxed{\text{less than } 5}", "5"),
+        (r"\boxed{2 \text{ Millions}}", "2"),
+        ("Answer: mn + 2", "2"),
+        ("Answer: x = 2, x = 5", "5"),
+        ("It is gcd(4)", "4"),
+        ("It is $5!$.", "5"),
+        ("It is 5! - 2", "-2"),
+        (r"It is \frac52!", "2.5"),
+        (r"It is $1 \\ 2$", "2"),
         ("47+38", "85"),
         ("47+38", "38"),
         (r"We need $47 \times 38$.", "1786"),
@@ -233,6 +257,8 @@ LATEX = [
     (r"\boxed{0.5\sqrt2}", r"\frac{\sqrt2}{2}", True),
     (r"\boxed{\sqrt8 \text{ cm}}", r"2\sqrt{2}", True),
     (r"\boxed{2(3)}", "6", True),
+    (r"\boxed{b+a}", "a+b", True),
+    (r"\boxed{P = \frac{\sqrt2}{2}}", r"\frac{1}{\sqrt2}", True),
     (r"\boxed{-3, 3}", r"\pm 3", True),
     (r"\boxed{2x - y + 3 = 0}", "2x + 3 = y", True),
     (r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}", True),
@@ -304,7 +330,8 @@ NOT_ITS_DIGITS = r"""
     \sqrt A ; A\sqrt{B} ; \sqrt[A]{B} ; A + \sqrt{B} ; \sqrt{A} + B ; A^B ; A^{B} ; A^{-B} ; x^A ; e^{A} ; A\pi ; A \pi
     \pi A ; Aπ ; √A ; A² ; x_A ; x_{A} ; A_B ; A_{B} ; \overline{A} ; 0.\overline{A} ; A.\bar{B} ; \pm A ; A \pm B
     \binom{A}{B} ; {A \choose B} ; {A \over B} ; \log A ; \log_A B ; \ln(A) ; \sin A^\circ ; A\cos B ; A \cdot B
-    A \times 10^{B} ; A \div B ; Ax ; A x ; A\,x ; Ai ; A + Bi ; A\mathrm{i} ; A\mathbf{v} ; A\theta ; At ; A\text{ million}
+    A \times 10^{B} ; A \div B ; Ax ; A x ; A\,x ; Ai ; A + Bi ; A\mathrm{i} ; A\mathbf{v} ; A\theta ; At
+    A\text{ million} ; A\text{ squared} ; \frac{A}{B}\pi ; \tfrac{A}{B} ; 2\,\sqrt{A} ; \frac{A}{\text{total}}
     x < A ; x \le A ; x \neq A ; x \not= A ; A \pmod{B} ; (A, B) ; [A, B) ; \{A, B\} ; \langle A, B \rangle ; A:B
     \vec{A} ; A' ; A^\circ B' ; A\ldots ; A, \dots, B ; \sum_{i=A}^{B} i ; f(A) ; -\left|A\right| ; A\quad B ; A^T
 """

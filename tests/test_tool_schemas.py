@@ -26,17 +26,18 @@ class Colour(enum.Enum):
     BLUE = "blue"
 """
 HINTS = """
-    int ; float ; bool ; str ; list ; dict ; tuple ; Any ; List ; Colour ; Annotated[int,5] ; list[int] ; List["int"]
-    Literal["list","count"] ; Literal[1,2] ; Literal[1,"a",None,True] ; Optional[int] ; Optional[Literal["a"]] ; str|int
+    int ; float ; bool ; str ; list ; dict ; tuple ; Any ; List ; Colour ; Annotated[int,5] ; list[int]
+    Literal["list","count"] ; Literal[1,2] ; Literal[1,"a",None,True] ; Optional[int] ; Optional[Literal["a"]]
     Union[float,bool,None] ; list|tuple ; int|list[str] ; list[list[float]] ; list[Literal["a","b"]]|None
     dict[str,list[int]] ; Dict[str,Any] ; tuple[int,str] ; list[tuple[int,Optional[str]]] ; Colour|None
+    List["int"] ; str|int
 """
 DOCSTRINGS = [
     "Look.\n\nArgs:\n    a: one\n    b: two",
     "Look at\ntwo lines.\n\nAnd more.\nArgs:\n    b (int, optional): two\n\n    a (str): one\n",
-    "Look.\n\nArgs:\n    a: it goes on\n        b: is no argument here\n\n        and on\n    b:\n        below",
+    "Look.\n\nArgs:\n    a: it goes on\n        b: no argument\n\n        and on\n    b:\n        below",
     'Look.\n\nArgs:\n    a: a drink (choices: ["tea", " milk"])\n    b: a size\n        (Choices: [1, 2])',
-    "Look.\n\nArgs:\n    a: one\n    b: two\n\nReturns:\n    What it saw,\n    in words.\n\nRaises:\n    OSError: never",
+    "Look.\n\nArgs:\n    a: one\n    b: two\n\nReturns:\n    What it\n    saw.\n\nRaises:\n    OSError: never",
 ]
 
 

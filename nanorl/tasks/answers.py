@@ -6,18 +6,20 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from nanorl.tasks import latex, prose
-from nanorl.tasks.notation import Reading, bare, is_number, items, normalise, read, split
+from nanorl.tasks.notation import TEXT, Reading, bare, is_number, items, normalise, read, split
 
 _HASHES = re.compile(r"####(?!#* *(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # unless it is a Markdown heading
 _MARKER = re.compile(rf"{_HASHES.pattern}|\banswer\**\s*:", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_BLANK = re.compile(r"(?:[\s?_.]|\\_|\\square|\\[lc]?dots|\{\s*\})*|<?(?:your )?(?:final )?answer(?: here)?>?", re.I)
-_MATHS = re.compile(r"[\\^_=<>(\[]|\d[a-zA-Z!]|\w ?[+*/-] ?\d|\d ?[+*/-] ?\w")
+_PLACEHOLDER = re.compile(r"(?:[\s?_.]|\\_|\\square|\\[lc]?dots)+|<?(?:your )?(?:final )?answer(?: here)?>?", re.I)
+_MATHS = re.compile(r"[\\^_=<>(\[{]|\d[a-zA-Z!]|\w ?[+*/-] ?\d|\d ?[+*/-] ?\w|\b[a-z] ?[+*/-] ?[a-z]\b")
+_SENTENCE = re.compile(r"(?:I|[a-zA-Z]{2,}) |\\text\{[a-zA-Z ]{3,}(?: is|:|\} ?=)")
 _CHOICE = re.compile(
     r"(?:(?i:option|choice)\s+)?[(\[]?(?P<letter>[A-J]|[a-j](?=\)$))"
-    r"(?:[)\]]?$|(?:[)\]][.:,]?|\s*[.:]|\s+[-–—](?=\s+\w\w)|,?(?=\s+(?:because|since)\b))\s+(?P<text>.+))"
+    rf"(?:[)\]]?$|(?:[)\]][.:,]?|\s*[.:](?=\s|[a-z]{{2}})|\s+[-–—](?=\s+\w\w)|\s*{TEXT}|,?(?=\s+(?:because|since|\()))"
+    r"\s*+(?![-+*/=] )(?P<text>.+))"
 )
-_OTHER_CHOICE = re.compile(r"\b[A-J](?:\)|[.:]\s)|\bor\s+[A-J]\b|^(?:and\s+)?[A-J]$")
+_OTHER_CHOICE = re.compile(r"\b[A-J](?:\)|[.:]\s)|\bor\s+[A-J]\b|^(?:,\s*)?(?:and\s+)?[A-J]\b(?!\s+[a-z])")
 
 
 class _Box(NamedTuple):
@@ -62,11 +64,14 @@ def is_marked(response: str) -> bool:
 def gold_of(solution: str) -> str:
     """A worked solution's answer: after GSM8K's ####, or in MATH's last box and those that are listed with it."""
     gold = _HASHES.split(solution)[-1].strip()
-    boxes = _boxes(gold)
-    if _tagged(gold) or not boxes:
-        return (_tagged(gold) or [gold])[-1]
+    tagged, boxes = _tagged(gold), _boxes(gold)
+    if tagged:
+        return tagged[-1]
+    filled = [box for box in boxes if not _is_placeholder(box.content)]
+    if not filled:
+        return boxes[-1].content if boxes else gold
     listed: list[str] = []
-    for box in reversed(boxes):
+    for box in reversed(filled):
         if not any(_value(box.content) == _value(later) for later in listed):
             listed.insert(0, box.content)
         if not _joins_a_list(box.before):
@@ -102,12 +107,12 @@ def fault_of(gold: str) -> str | None:
 def _answers(response: str, gold: str) -> list[str]:
     """What it offers as its final answer, normalised: nothing, one thing, or several."""
     response = response.rpartition("</think>")[2]
-    enclosed = _enclosed(response)
+    enclosed = [said for said in _enclosed(response) if not _is_placeholder(said) or _is_placeholder(gold)]
     if enclosed:
         answers = []
         for said in enclosed:
-            is_sentence = re.match(r"(?:\\text\{)?[a-zA-Z]{2,}:? ", said)
-            answers += _in_text(normalise(said), gold, marked=True) if is_sentence else [bare(normalise(said))]
+            text = normalise(said)
+            answers += _in_text(text, gold, marked=True) if _SENTENCE.match(said) else [bare(text)]
         return answers
     *before, last = _MARKER.split(normalise(response))
     if before:
@@ -118,7 +123,7 @@ def _answers(response: str, gold: str) -> list[str]:
 
 def _in_text(text: str, gold: str, marked: bool) -> list[str]:
     """The gold's kind says what to look for: a number, other maths, or words."""
-    if marked and re.fullmatch(r"\d+!", text.strip()):  # in a sentence, it would be an exclamation mark
+    if marked and re.fullmatch(r"\d+!", bare(text)):  # in a sentence, it would be an exclamation mark
         return [text]
     with_unit = bool(read(gold).unit)
     if is_number(gold):
@@ -182,8 +187,13 @@ def _argument(text: str) -> tuple[str, str]:
 
 
 def _is_blank(content: str) -> bool:
-    """Whether it is only a place to fill in, such as \\phantom{0}."""
-    return bool(_BLANK.fullmatch(normalise(content).strip()))
+    """Whether nothing of it would be seen, as with \\phantom{0}."""
+    return not re.search(r"[^\s{}]", normalise(content))
+
+
+def _is_placeholder(content: str) -> bool:
+    """Whether it only shows where an answer goes, as "?" does."""
+    return bool(_PLACEHOLDER.fullmatch(normalise(content).strip()))
 
 
 def _joins_a_list(between: str) -> bool:

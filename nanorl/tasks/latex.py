@@ -16,7 +16,7 @@ _SECONDS, _LONGEST = 3, 300
 _EXPLOSIVE = re.compile(r"(\^|\*\*)[\s{(]*-?(\d{4}|[\d.]+[\s})]*(\^|\*\*|!))|\d{4}[\s})]*!|![\s})]*!")
 # What math-verify drops or misreads: bases, primes, dots, degrees, capitals, and numbers side by side, which it adds.
 _LOST = re.compile(
-    r"\d_\{?\w*|['\"]|\\[lc]?dots|\^\{?(?:\\circ|\\top)|\\(?:pmod|text|mathrm)|[A-Z]|\d[\s{]+\d|\) ?\d|\$"
+    r"\d_\{?\w*|['\"]|\\[lc]?dots|\^\{?(?:\\circ|\\top)|\\(?:pmod|text|mathrm)|[A-Z](?!.*=)|\d[\s{]+\d|\) ?\d|\$"
 )
 _CHILD = """
 import dataclasses, json, logging, sys

@@ -4,6 +4,7 @@ Only what changes the look of an answer is taken off, and a space takes its plac
 Every other command stays in the value. A value is a number only if the whole of it is one.
 """
 
+import functools
 import re
 from fractions import Fraction
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 OPEN, CLOSE, TEXT = "⟦", "⟧", "\N{NO-BREAK SPACE}"
 # Words that change the value beside them, and the usual products of variables. They are neither prose nor units.
 MATHS_WORD = (
-    r"(?:hundred|thousand|million|billion|trillion|squared|cubed|factorial|pi|sqrt|sin|cos|tan|log|ln|exp|mod"
+    r"(?:(?i:hundred|thousand|million|billion|trillion)s?|squared|cubed|factorial|pi|sqrt|(?:sin|cos|tan)h?|log|ln|mod"
     r"|abc?|[ab]c|[a-d]x|[x-z]{2,3})(?![a-zA-Z])"
 )
 
@@ -49,7 +50,7 @@ _SPELLINGS = [  # (a pattern, its one spelling), in this order
 
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d{1,3}(?: \d{3})+|\d+)(?:\.(?:\d{3} )*\d+)?|\.\d+"
 _NUMBER = re.compile(
-    r"(?:(?P<minus>- ?[$€£¥₹]?|[$€£¥₹]-)|\+?[$€£¥₹]?) ?"
+    r"(?:(?P<minus>- ?[$€£¥₹]?|[$€£¥₹]-)|\+|[$€£¥₹] ?)?"
     rf"(?:(?P<decimal>(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}})?)"
     r"|(?:(?P<whole>\d+) )?(?P<top>\d+) ?/ ?(?P<bottom>\d+))"
 )
@@ -58,15 +59,15 @@ _LONGEST = 100  # characters of a number or a unit. Longer ones are compared as 
 
 _VARIABLE = re.compile(r"([a-zA-Z](?:_\{\d+\})?)\s*=\s*")
 _SHORT_UNIT = (
-    r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b"  # it needs no space
+    r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b|[€£]"  # needs no space
 )
 _UNIT_WORD = rf"(?!{MATHS_WORD}|and\b|.*\b(?:or|not)\b)(?:[ap]\.m|[mgshlACFJKLMNVW]\b|[^\W\d_]{{2,30}})"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi))\s*(?:(?P<percent>%|per ?cent\b)|(?P<degree>\^\{{\\circ\}}(?:\s*[CF]\b)?|degrees?\b)"
     rf"|\^\{{\s*(?:st|nd|rd|th)\}}"
     rf"|(?P<word>{_SHORT_UNIT}|(?:(?<=\d )|(?<={TEXT})|(?<={TEXT} )){_UNIT_WORD})(?:\s*/\s*[a-z]+)?"
-    rf"(?P<power>\^\{{[23]\}})?)"
-    rf"(?:\s+{_UNIT_WORD}){{0,6}}$"
+    rf"(?P<power>\^\{{-?[123]\}})?)"
+    rf"(?:\.?\s+{_UNIT_WORD}){{0,6}}$"
 )
 
 
@@ -98,8 +99,11 @@ def bare(text: str) -> str:
     return re.sub(" +", " ", text).strip(f"$ {TEXT}").removesuffix(".").strip(f"$ {TEXT}")
 
 
+@functools.lru_cache(maxsize=256)  # the same gold is read many times
 def read(text: str) -> Reading:
     text = bare(text)
+    if re.search(r"\w ?[-+] ?\w", text):  # the m of "x + 2 m" is a variable
+        text = re.sub(r"(?<=\d) (?=[a-zA-Z]$)", "", text)
     unit = _UNIT.search(text, max(0, len(text) - _LONGEST))
     maths = " ".join((text[: unit.start()] if unit else text).split())
     variable = _VARIABLE.match(maths)

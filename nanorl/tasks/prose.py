@@ -1,21 +1,23 @@
 """Pick the answer out of sentences. They are cut only at prose, so no part of an expression passes for the whole."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nanorl.tasks.notation import CLOSE, MATHS_WORD, OPEN, bare, is_number, split
 
 _LETTER = "[A-Za-zÀ-ÖØ-öø-ɏ]"
 _SYMBOL = r"[!-~±·¼-¾×÷¹€£¥₹\u0300-\u03ff\u2070-\u209f\u2150-\u215e\u2200-\u230b]"  # ASCII, Greek and maths
+_WORD = rf"(?!{MATHS_WORD}){_LETTER}(?:['’]?{_LETTER})++(?![(^])"  # but not gcd(4) or mn^2
 _PROSE = [
-    rf"(?:(?<![\w^}}])| ?[-/] ?(?={_LETTER}{{3}}))(?!{MATHS_WORD}){_LETTER}(?:['’]?{_LETTER})+"  # a word, and with it
-    rf"(?:-\w+|(?<=[a-z]{{3}}) -(?= )|\^\{{[23]\}})*",  # a hyphen, a dash or the power of a unit
-    r"\b[aAI](?= [\w$])|\b[ap]\.m\b",
-    r"(?<=\d)[ghmsL](?=\.?$|[.,]? [a-zA-Z]{2})",  # 500g
-    r"[.:?!]{1,9}(?!\S)|\.(?![\d\\])|(?<!\d):",
-    r"(?!,\d)[,;](?![^()\[\]\n]{0,40}[)\]](?<![a-z]{2}.))",  # but not the comma of (1, 2)
-    r"^ ?[-*+>] | \| |<<|>>|[-=]>|</?\w+>|\\[][()]|[\n\"`#]",
-    rf"(?!{_SYMBOL})\S",
+    rf"(?:(?<![\w^}}])| ?[-/] ?(?={_LETTER}{{3}})){_WORD}(?:-\w+|(?<=[a-z]{{3}}) -(?= ))*",  # with its hyphens and dash
+    r"\b(?:[aAI](?= [\w$])|[A-Z](?= [\d$])|[ap]\.m\b)",  # words of one letter
+    r"(?<=\d)[ghmsL](?=\.?$|[.,]? [a-zA-Z]{2})|\b(?:[ckm]m|ft|in|[a-z]{4,20})\^\{[23]\}",  # 500g, cm^2
+    r"\.(?![\d\\])|(?<=[a-zA-Z])\.|\?|:(?!\S)|(?<!\d):",  # but not 0.5 or 7:30
+    r"(?<![})])!{1,9}(?=$|\s[^-+*/=\\$])",  # but not 5! - 2
+    r"(?!,\d)[,;](?![^()\[\]\n]{0,40}[)\]](?<![a-z]{2}.))",  # but not 1,250 or (1, 2)
+    r"^ ?[-*+>] | \| |<<|>>|[-=]>|<[/|]?\w+\|?>|\\[][()]|[\n\"`#]",  # markup
+    rf"(?!{_SYMBOL})\S",  # other scripts, and emoji
 ]
 _TOKEN = re.compile(
     rf"(?P<opens>{OPEN}|\{{(?!\s*\"))|(?P<closes>[}}{CLOSE}])|(?P<prose>{'|'.join(_PROSE)})|\\?[a-zA-Z]+|\\\\|.",
@@ -40,19 +42,20 @@ def final_expressions(text: str, *, marked: bool, is_list: bool, with_unit: bool
     found = _expressions(text)
     if not found:
         return []
-    leads = marked and not re.search(r"\w", found[0].before)
-    place = _end_of_working(found) if leads else len(found) - 1
-    chosen = _joined(found, place, commas=True)
+    # A bare $x$ is more often what was asked for than the answer.
+    values = [place for place, each in enumerate(found) if re.search(r"[\d\\+(]", each.text)] or range(len(found))
+    leads = marked and values[0] == 0 and not re.search(r"\w", found[0].before)
+    place = _end_of_working(found) if leads else values[-1]
+    chosen = _joined(found, place, _is_listed)
     if len(chosen) < 3 and not leads and not is_list:  # "In 2020, 15 came" is no list
-        chosen = _joined(found, place, commas=False)
+        chosen = _joined(found, place, _is_alternative)
     return [f"{each.text} {each.word}" if with_unit else each.text for each in chosen]
 
 
 def results(expression: str) -> list[str]:
     """What it comes to: the right side of each equation. A sum that is left undone, such as 47+38, is no result."""
-    last_line = split(expression.removesuffix("\\\\"), r"\\\\")[-1]
     found = []
-    for item in split(last_line, r",\s|\s(?:and|or)\s"):
+    for item in split(expression.removesuffix("\\\\"), r",\s|\s(?:and|or)\s"):
         result = bare(split(item, _EQUALS)[-1])
         result = re.sub(r"^[(\[]([^,()\[\]]*)[)\]]$", r"\1", result)
         if _ARITHMETIC.fullmatch(result) and not is_number(result):
@@ -66,7 +69,7 @@ def _expressions(text: str) -> list[_Expression]:
     found, previous_end = [], 0
     for start, end in _between_prose(text):
         piece = _trimmed(text[start:end])
-        if re.search(r"\d|\\[a-z]|" + OPEN + ".{2,}" + CLOSE, piece):
+        if re.search(rf"\d|\\[a-z]|{OPEN}", piece):
             start = text.index(piece, start)
             word = _NEXT_WORD.match(text, end)
             found.append(_Expression(bare(piece), text[previous_end:start], word[0] if word else ""))
@@ -91,7 +94,7 @@ def _between_prose(text: str) -> list[tuple[int, int]]:
 def _trimmed(piece: str) -> str:
     """Without Markdown's emphasis, a remark in brackets, or a bracket that belongs to the prose."""
     piece = re.sub(r"^([*_'])(.+)\1$", r"\2", piece.strip())
-    piece = re.sub(r"(?<=[\d%⟧])\s\([\d\s.,+*/=x×$-]+\)$|^[)\]]|[(\[]$", "", piece).strip()
+    piece = re.sub(rf"(?<=[\d%{CLOSE}])\s\([\d\s.,+*/=x×$%-]+\)$|^[)\]]|[(\[]$", "", piece).strip()
     unclosed = piece.count("(") + piece.count("[") - piece.count(")") - piece.count("]")
     if unclosed > 0:
         return piece.removeprefix("(")
@@ -109,14 +112,22 @@ def _end_of_working(found: list[_Expression]) -> int:
     return chosen
 
 
-def _joined(found: list[_Expression], place: int, commas: bool) -> list[_Expression]:
-    def follows_on(each: _Expression) -> bool:
-        between = each.before.lstrip().removeprefix(each.word)  # "12 cm or 13 cm"
-        return bool(_OR.fullmatch(between) or (commas and _COMMA.fullmatch(each.before)))
-
+def _joined(found: list[_Expression], place: int, joins: Callable[..., bool]) -> list[_Expression]:
+    """The expression at this place, with the run of its neighbours that `joins` links to it."""
     first = last = place
-    while first > 0 and follows_on(found[first]):
+    while first > 0 and joins(found[first - 1], found[first]):
         first -= 1
-    while last + 1 < len(found) and follows_on(found[last + 1]):
+    while last + 1 < len(found) and joins(found[last], found[last + 1]):
         last += 1
     return found[first : last + 1]
+
+
+def _is_alternative(one: _Expression, other: _Expression) -> bool:
+    between = other.before.lstrip().removeprefix(other.word)  # "12 cm or 13 cm"
+    return bool(_OR.fullmatch(between))
+
+
+def _is_listed(one: _Expression, other: _Expression) -> bool:
+    """Steps of working, such as "3+4=7, 7*2=14", are no list. "x=2, x=5" is one."""
+    same_subject = one.text.rpartition("=")[0].strip() == other.text.rpartition("=")[0].strip()
+    return _is_alternative(one, other) or (same_subject and bool(_COMMA.fullmatch(other.before)))
