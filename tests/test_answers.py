@@ -98,6 +98,7 @@ def either_way(request, monkeypatch):
         (r"\boxed{x = 5 \text{ or } x = 2}", r"$x=\boxed{2}$, $x=\boxed{5}$"),
         ("So the roots are 2 and 5.", r"$\boxed{2}$ or $\boxed{5}$"),
         ("Answer: 1, 2, 3", "1,2,3"),
+        (r"\boxed{2000, 1000}", r"$\boxed{1,000}$ and $\boxed{2,000}$"),
         (r"\boxed{0.5, 2}", r"\frac12,2"),
         # Multiple choice
         ("The answer is (B).", "B"),
@@ -258,6 +259,7 @@ LATEX = [
     (r"\boxed{\sqrt8 \text{ cm}}", r"2\sqrt{2}", True),
     (r"\boxed{2(3)}", "6", True),
     (r"\boxed{b+a}", "a+b", True),
+    (r"\boxed{\frac\pi{\sqrt{4}}}", r"\frac{\pi}{2}", True),
     (r"\boxed{P = \frac{\sqrt2}{2}}", r"\frac{1}{\sqrt2}", True),
     (r"\boxed{-3, 3}", r"\pm 3", True),
     (r"\boxed{2x - y + 3 = 0}", "2x + 3 = y", True),

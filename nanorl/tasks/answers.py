@@ -14,7 +14,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _PLACEHOLDER = re.compile(r"(?:[\s?_.]|\\_|\\square|\\[lc]?dots)+|<?(?:your )?(?:final )?answer(?: here)?>?", re.I)
 _MATHS = re.compile(r"[\\^_=<>(\[{]|\d[a-zA-Z!]|\w ?[+*/-] ?\d|\d ?[+*/-] ?\w|\b[a-z] ?[+*/-] ?[a-z]\b")
 _SENTENCE = re.compile(r"(?:I|[a-zA-Z]{2,}) |\\text\{[a-zA-Z ]{3,}(?: is|:|\} ?=)")
-_CHOICE = re.compile(
+_CHOICE = re.compile(  # a letter, alone or with its text after ")", ".", ":", a dash, \text, "because" or "("
     r"(?:(?i:option|choice)\s+)?[(\[]?(?P<letter>[A-J]|[a-j](?=\)$))"
     rf"(?:[)\]]?$|(?:[)\]][.:,]?|\s*[.:](?=\s|[a-z]{{2}})|\s+[-–—](?=\s+\w\w)|\s*{TEXT}|,?(?=\s+(?:because|since|\()))"
     r"\s*+(?![-+*/=] )(?P<text>.+))"

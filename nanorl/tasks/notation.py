@@ -24,7 +24,7 @@ _DELIMITED = re.compile(
     r"|(?<!\\)\$(?!\s|[\d.,]+ [a-z]{3})((?:\\.|[^$\\\n]){1,2000})(?<!\s)\$(?!\d)",  # but not "$5 and $6"
     re.DOTALL,
 )
-_ARGUMENT = r"\s*(?:\{([^{}]*)\}|(\w|\\[a-zA-Z]+))"
+_ARGUMENT = r"\s*(?:\{([^{}]*)\}|(\w|\\[a-zA-Z]++))"
 _SPELLINGS = [  # (a pattern, its one spelling), in this order
     (r"\\(?:[hv]?phantom|hspace\*?)\{(?:[^{}]|\{[^{}]*\})*\}", " "),
     (r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d)", ","),
@@ -37,11 +37,11 @@ _SPELLINGS = [  # (a pattern, its one spelling), in this order
     (r"\\sqrt\s*(\w)", r"\\sqrt{\1}"),
     (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=[\d(]|-\d)|(?<=\d) \*\* (?=\d)", "^"),
     (r"\*\*", " "),
-    (r"([\^_])\s*(\d+(?![.]\d)|\\circ)", r"\1{\2}"),
+    (r"([\^_])\s*(\d+(?:\.\d+)?|\\circ)", r"\1{\2}"),
     (r"°|\\degree", r"^{\\circ}"),
     ("²", "^{2}"),
     ("³", "^{3}"),
-    (r"√(\d+(?![.\d])|[a-z])", r"\\sqrt{\1}"),
+    (r"√(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1}"),
     ("π", r"\\pi "),
     (r"−|(?<![\w)])–(?=\d)", "-"),
     (r"\\([$%])", r"\1"),
@@ -58,9 +58,8 @@ _FRACTION = re.compile(r"\\frac\{ ?(-?) ?(\d+) ?\}\{ ?(\d+) ?\}$")
 _LONGEST = 100  # characters of a number or a unit. Longer ones are compared as text, so that nothing is slow.
 
 _VARIABLE = re.compile(r"([a-zA-Z](?:_\{\d+\})?)\s*=\s*")
-_SHORT_UNIT = (
-    r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b|[€£]"  # needs no space
-)
+# A short unit may touch its number. Any other word must stand in \text, or after a digit and a space.
+_SHORT_UNIT = r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b|[€£]"
 _UNIT_WORD = rf"(?!{MATHS_WORD}|and\b|.*\b(?:or|not)\b)(?:[ap]\.m|[mgshlACFJKLMNVW]\b|[^\W\d_]{{2,30}})"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi))\s*(?:(?P<percent>%|per ?cent\b)|(?P<degree>\^\{{\\circ\}}(?:\s*[CF]\b)?|degrees?\b)"
@@ -159,7 +158,4 @@ def split(text: str, separator: str) -> list[str]:
 
 def items(text: str) -> list[str]:
     """The items of a list such as "2, 3 and 5". Anything else is its own only item."""
-    text = bare(text)
-    if is_number(text):  # 1,250
-        return [text]
-    return split(text, r",?\s+(?:and|or)\s|[,;]")
+    return split(bare(text), r",?\s+(?:and|or)\s|;|,(?!\d{3}\b)")  # but not the comma of 1,250
