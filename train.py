@@ -2,7 +2,8 @@
 
 import sys
 
-from nanorl.run.cli import main
-
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    # Imported here, because every process that a reward function spawns imports this file again.
+    from nanorl.run.cli import main_and_exit
+
+    main_and_exit(["train", *sys.argv[1:]])

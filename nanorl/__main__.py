@@ -1,6 +1,4 @@
-import sys
-
-from nanorl.run.cli import main
+from nanorl.run.cli import main_and_exit
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main_and_exit()

@@ -4,6 +4,7 @@ import ast
 import functools
 import math
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -12,11 +13,11 @@ import torch.nn.functional as F
 
 import nanorl
 from nanorl import Algorithm, Config, Hyperparameters, Rollouts, UserError, token_logprobs
-from nanorl.losses import ppo
+from nanorl.losses import ppo, zero_without_advantage
 from nanorl.losses.bradley_terry import REWARD_MODEL, margins
 from nanorl.losses.grpo import GRPO
 from nanorl.losses.sft import SFT
-from nanorl.run.algorithms import BUILT_IN, load_algorithm
+from nanorl.run.algorithms import BUILT_IN, guarded, load_algorithm
 from nanorl.run.cli import main
 from nanorl.support.files import read_json
 from tests.support import (
@@ -24,6 +25,7 @@ from tests.support import (
     QUICK,
     ROOT,
     assert_identical_runs,
+    assert_same_run_up_to_rounding,
     flags,
     metrics,
     resume,
@@ -121,7 +123,8 @@ def test_its_settings_metrics_step_number_and_source_reach_the_run_folder(model,
         resume(out, set={"top_share": 0.1})
     file.write_text(file.read_text() + "# edited\n")
     resume(out, steps=5)
-    assert "source differs" in capsys.readouterr().err and (out / "algorithm-2.py").read_text().endswith("# edited\n")
+    assert capsys.readouterr().err.count(f"began with: see {file}") == 1
+    assert (out / "algorithm-2.py").read_text().endswith("# edited\n")
     assert (out / "algorithm.py").read_text() == HIGH_ENTROPY.read_text()
 
 
@@ -184,33 +187,88 @@ def test_what_is_read_without_being_declared_is_right_or_an_error(model, tmp_pat
         train(model, tmp_path, algo=replace(GRPO, metrics=lambda logp, batch, hp: {"all": logp}))
 
 
+def failing_once(part, fail, call=1):
+    """`part`, except that it runs `fail` in this call of step 3."""
+    steps_seen = []
+
+    def unlucky(*arguments):
+        steps_seen.append(arguments[-2].step)
+        if steps_seen[-1] == 3 and steps_seen.count(3) == call:
+            fail()
+        return part(*arguments)
+
+    return unlucky
+
+
+@pytest.mark.parametrize(
+    ("role", "call", "fail", "said"),
+    [
+        ("token_loss", 1, lambda: 1 / 0, "raised ZeroDivisionError"),
+        ("token_loss", 3, sys.exit, "raised SystemExit"),  # after two updates
+        ("advantages", 1, lambda: {}["a"], "raised KeyError"),
+        ("metrics", 1, lambda: 1 / 0, "raised ZeroDivisionError"),  # after all of them
+    ],
+)
+def test_a_part_that_fails_anywhere_in_a_step_is_named_and_the_step_before_is_saved(
+    role, call, fail, said, model, tmp_path
+):
+    sound = replace(ppo.PPO, metrics=lambda logp, batch, hp: {})
+    algorithm = replace(sound, **{role: failing_once(getattr(sound, role), fail, call)})
+    settings = {"kl_coef": 0.1, "kl_target": 0.01, "kl_horizon": 12}
+    with pytest.raises(UserError, match=rf"unlucky \(its {role}\) failed: .* {said}.*\nThe run is saved as of step 2"):
+        train(model, tmp_path / "a", algo=algorithm, **settings)
+    again = train(model, tmp_path / "a", algo=algorithm, resume=True)
+    assert_identical_runs(again, train(model, tmp_path / "b", algo="ppo", **settings))
+
+
 @pytest.mark.parametrize(("failing_update", "saved"), [(1, 2), (2, 0)])
-def test_an_error_within_a_step_saves_the_run_unless_the_weights_have_moved(failing_update, saved, model, tmp_path):
-    calls = []
+def test_a_model_too_large_to_copy_is_saved_unless_the_weights_have_moved(
+    failing_update, saved, model, tmp_path, monkeypatch
+):
+    def fail():
+        raise UserError("enough.")
 
-    def loss(logp, batch, hp):
-        calls.append(batch.step)
-        if batch.step == 3 and calls.count(3) == failing_update:
-            raise UserError("enough.")
-        return GRPO.token_loss(logp, batch, hp)
-
+    monkeypatch.setattr("nanorl.run.steps._MOST_UNDO_BYTES", 0)
+    algorithm = replace(GRPO, token_loss=failing_once(GRPO.token_loss, fail, failing_update))
     with pytest.raises(UserError, match=f"enough.\nThe run is saved as of step {saved}"):
-        train(model, tmp_path / "a", algo=replace(GRPO, token_loss=loss))
-    again = train(model, tmp_path / "a", algo=replace(GRPO, token_loss=loss), resume=True)
-    assert_identical_runs(again, train(model, tmp_path / "b"))
+        train(model, tmp_path / "a", algo=algorithm)
+    assert_identical_runs(train(model, tmp_path / "a", algo=algorithm, resume=True), train(model, tmp_path / "b"))
 
 
-def test_an_error_in_one_ranks_loss_reaches_the_user(model, tmp_path):
+def test_a_loss_whose_backward_pass_fails_saves_the_run(model, tmp_path):
+    def loss(logp, batch, hp):
+        ratio = logp.exp()
+        return ratio.mul_(2) if batch.step == 3 else ratio
+
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        train(model, tmp_path, algo=replace(GRPO, token_loss=loss))
+    assert (tmp_path / "checkpoints" / "step-2").is_dir()
+
+
+def test_a_part_may_turn_off_gradients_and_keeps_its_promise_about_idle_rows(model, tmp_path):
+    @zero_without_advantage
+    def loss(logp, batch, hp):
+        result = GRPO.token_loss(logp, batch, hp)
+        torch.set_grad_enabled(False)
+        return result
+
+    algorithm = replace(GRPO, token_loss=loss)
+    assert guarded(algorithm).may_skip_rows
+    assert_identical_runs(train(model, tmp_path / "a", algo=algorithm), train(model, tmp_path / "b"))
+
+
+def test_an_error_in_one_ranks_loss_reaches_the_user_and_the_step_before_is_saved(model, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import dataclasses, os, nanorl\nfrom nanorl.losses.grpo import GRPO\n"
-        "def loss(logp, batch, hp):\n"
-        "    if os.environ['RANK'] == '1' and batch.step == 2:\n        raise nanorl.UserError('only here.')\n"
+        "import dataclasses, os\nfrom nanorl.losses.grpo import GRPO\nsteps = []\n"
+        "def loss(logp, batch, hp):\n    steps.append(batch.step)\n"
+        "    if os.environ.get('RANK') == '1' and steps.count(2) == 3:\n        raise ValueError('only here')\n"
         "    return GRPO.token_loss(logp, batch, hp)\n"
         "ALGORITHM = dataclasses.replace(GRPO, token_loss=loss)\n"
     )
-    words = flags(**QUICK, model=model, algo=tmp_path / "mine.py", out=tmp_path / "run")
+    words = flags(**QUICK, model=model, algo=tmp_path / "mine.py", adam_eps=1e-5, out=tmp_path / "run")
     said = run(*torchrun(2), "train.py", *words, status=1).stderr
-    assert "error: only here." in said and "view tensor" not in said
+    assert said.count("mine.py line 7 raised ValueError: only here.\nThe run is saved as of step 1") == 1
+    assert_same_run_up_to_rounding(resume(tmp_path / "run"), train(model, tmp_path / "unbroken", adam_eps=1e-5))
 
 
 @pytest.mark.parametrize(

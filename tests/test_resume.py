@@ -86,16 +86,25 @@ def test_a_run_stopped_by_a_signal(name, status, saved, settings, unbroken, tmp_
     assert f"resuming from step {saved}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("damage", ["half written", "cut off", "missing", "no manifest"])
+def overwrite(file, start, content):
+    with file.open("r+b") as opened:
+        opened.seek(start)
+        opened.write(content)
+
+
+@pytest.mark.parametrize("damage", ["half written", "cut off", "missing", "no manifest", "tensor", "header", "state"])
 def test_a_damaged_checkpoint_is_passed_over_aloud(damage, settings, unbroken, tmp_path, capsys):
     stop_during(5, tmp_path, settings)
     newest = tmp_path / "checkpoints" / "step-4"
-    shard = newest / "rank-0.safetensors"
+    shard, manifest = newest / "rank-0.safetensors", newest / "manifest.json"
     {
         "half written": lambda: newest.rename(newest.with_suffix(".partial")),
         "cut off": lambda: shard.write_bytes(shard.read_bytes()[:-8]),
         "missing": shard.unlink,
-        "no manifest": (newest / "manifest.json").unlink,
+        "no manifest": manifest.unlink,
+        "tensor": lambda: overwrite(shard, shard.stat().st_size - 500, bytes(100)),
+        "header": lambda: overwrite(shard, 0, bytes(100)),
+        "state": lambda: manifest.write_text(manifest.read_text().replace('"cursor": 8', '"cursor": 9')),
     }[damage]()
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 5, "rew')
@@ -103,6 +112,113 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(damage, settings, unbroken, t
     said = capsys.readouterr()
     assert "resuming from step 2" in said.out and "passing over" in said.err
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-6", "step-7"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.*") if path.name != ".lock"}
+
+
+@pytest.mark.parametrize("loss", ["all deleted", "all damaged", "the model too", "the newest, and fewer steps"])
+def test_a_resume_that_would_write_over_results_is_refused(loss, unbroken, tmp_path):
+    out, steps = shutil.copytree(unbroken, tmp_path / "run"), 7
+    if loss == "all damaged":
+        for shard in out.glob("checkpoints/*/rank-0.safetensors"):
+            overwrite(shard, 0, bytes(8))
+    elif loss == "the newest, and fewer steps":
+        shutil.rmtree(out / "checkpoints" / "step-7")
+        steps = 6
+    else:
+        shutil.rmtree(out / "checkpoints")
+    if loss == "the model too":
+        shutil.rmtree(out / "model")
+    before = contents(out)
+    with pytest.raises(UserError, match="already reached step 7" if steps == 6 else "start a new run with another"):
+        resume(out, steps=steps)
+    assert contents(out) == before
+
+
+def test_going_back_to_an_older_checkpoint_keeps_what_came_after_it(unbroken, tmp_path, capsys):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    overwrite(out / "checkpoints" / "step-7" / "rank-0.safetensors", 0, bytes(8))
+    resume(out, steps=9, save_every=0)
+    kept = out / "superseded" / "1"
+    assert str(kept) in capsys.readouterr().err and metrics(kept) == metrics(unbroken)[7:]
+    torch.testing.assert_close(weights(kept), weights(unbroken), atol=0, rtol=0)
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-6", "step-9"]
+
+
+def test_a_run_that_was_killed_before_its_first_checkpoint_goes_on(settings, unbroken, tmp_path):
+    stop_during(3, tmp_path, settings)
+    shutil.rmtree(tmp_path / "checkpoints")  # as if it had been killed just before it saved step 2
+    assert_identical_runs(resume(tmp_path), unbroken)
+    assert metrics(tmp_path / "superseded" / "1") == metrics(unbroken)[1:3]
+
+
+@pytest.mark.parametrize("log", run_folder.LOGS)
+@pytest.mark.parametrize("line", [b'{"step": 1, "a": "\xff"}', b"[]"])
+def test_a_damaged_line_of_a_log_is_named(log, line, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    first, _, *others = (out / log).read_bytes().split(b"\n")
+    (out / log).write_bytes(b"\n".join([first, line, *others]))
+    with pytest.raises(UserError, match=f"{log} line 2 is damaged"):
+        resume(out)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder with every kind of file that a run can name, and a run of one step in it."""
+    folder = tmp_path / "project"
+    source = Pretrained(random_model(folder / "model"))
+    judge = source.as_classifier()
+    for name in ("judge", "critic"):
+        judge.save(folder / name, lambda weight: source.weight(weight)[: judge.shapes[weight][0]])
+    write_rows(folder / "train.jsonl", [{"prompt": f"p{i}"} for i in range(7)])
+    write_rows(folder / "test.jsonl", [{"prompt": "q"}])
+    (folder / "points.py").write_text("POINTS = 2\n")
+    (folder / "reward.py").write_text("from .points import POINTS\ndef f(turns):\n    return [POINTS] * len(turns)\n")
+    (folder / "tool.py").write_text("def look(word: str):\n    return word\n")
+    (folder / "algo.py").write_text("from nanorl.losses.ppo import PPO as ALGORITHM\n")
+    (folder / "recipe.toml").write_text("eval-data = 'test.jsonl'\ntool-format = 'tags'\n")
+    train(out=folder / "run", **paths_in(folder), max_prompt_tokens=2000, steps=1)
+    return folder
+
+
+def paths_in(folder):
+    names = {"model": "model", "critic": "critic", "data": "train.jsonl", "algo": "algo.py", "recipe": "recipe.toml"}
+    paths = {setting: folder / name for setting, name in names.items()}
+    return paths | {"reward": [f"{folder}/reward.py:f@2", f"{folder}/judge@0.5"], "tools": f"{folder}/tool.py:look"}
+
+
+def test_an_edited_file_is_named_once(project, capsys):
+    names = ["reward.py", "points.py", "tool.py", "recipe.toml"]
+    for name in names:
+        (project / name).write_text((project / name).read_text() + "# edited\n")
+    sys.modules.pop(next(name for name in reversed(sys.modules) if name.endswith(".points")))  # as in a new process
+    capsys.readouterr()
+    resume(resume(project / "run"))
+    said = capsys.readouterr().err
+    assert [said.count(f"{project / name} has changed") for name in names] == [1] * 4 and "algo.py" not in said
+
+
+def test_a_project_that_has_moved_resumes_unless_a_file_differs(project, tmp_path, capsys):
+    moved = project.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match=r"give their new paths:(.|\n)*--data .*project/train.jsonl"):
+        resume(moved / "run")
+    with pytest.raises(UserError, match="cannot change --reward"):
+        resume(moved / "run", **paths_in(moved) | {"reward": [f"{moved}/reward.py:f@3", f"{moved}/judge@0.5"]})
+    files = ["reward.py", "tool.py", "algo.py", "recipe.toml", "model/tokenizer.json", "critic/config.json"]
+    for file in (moved / name for name in [*files, "judge/config.json"]):
+        original = file.read_bytes()
+        file.write_bytes(original + b"\n")
+        with pytest.raises(UserError, match="differs from .*project"):
+            resume(moved / "run", **paths_in(moved))
+        file.write_bytes(original)
+    with pytest.raises(UserError, match="the data has changed"):
+        resume(moved / "run", **paths_in(moved), eval_data=write_rows(tmp_path / "other.jsonl", [{"prompt": "r"}]))
+
+    capsys.readouterr()
+    resume(moved / "run", **paths_in(moved), steps=2)
+    assert metrics(resume(moved / "run", steps=3))[-1]["step"] == 3 and "has changed" not in capsys.readouterr().err
 
 
 def test_a_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
@@ -189,4 +305,18 @@ def test_a_run_folder_of_format_1_opens_and_goes_on(tmp_path):
 
     write_json(out / "config.json", read_json(out / "config.json") | {"format_version": 999})
     with pytest.raises(UserError, match="newer nanorl"):
+        resume(out)
+
+
+def test_a_run_folder_of_format_1_is_protected_though_it_has_no_checksums(tmp_path):
+    out = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "run")
+    saved = read_json(out / "config.json")
+    write_json(out / "config.json", saved | {"fingerprints": {"data": 1}})
+    with pytest.raises(UserError, match="the data has changed.*an older nanorl began this run"):
+        resume(out)
+    overwrite(out / "checkpoints" / "step-2" / "rank-1.safetensors", 8, bytes(20))
+    with pytest.raises(UserError, match="no checkpoint .* is whole"):
+        resume(out)
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(UserError, match="to go on from its model"):
         resume(out)

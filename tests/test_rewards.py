@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 
 import pyarrow.parquet
 import pytest
@@ -11,7 +12,9 @@ from nanorl import UserError
 from nanorl.run import checkpoints
 from nanorl.support.user_code import import_function
 from nanorl.tasks.built_in_rewards import BUILT_IN
+from nanorl.tasks.reward_arguments import ARGUMENTS
 from tests.support import (
+    CASES,
     QUICK,
     REWARDS,
     ROOT,
@@ -123,6 +126,91 @@ def test_a_module_is_found_by_name_and_a_column_can_take_an_arguments_name(model
             train(model, tmp_path / "run", reward_arg=given, **settings)
     out = resume(train(model, tmp_path / "run", reward_arg="level=extra_info.index", **settings), steps=4)
     assert {row["reward"] for row in samples(out)} <= set(range(0, 20, 2)) and metrics(out)[-1]["reward"] > 0
+
+
+def test_a_column_called_gold_reaches_the_function(model, tmp_path, capsys):
+    reward = f"{CASES}/rewards/gold_reward.py:matches_gold"
+    train(model, tmp_path, data=CASES / "data/gold_column.jsonl", reward=reward, dry_run=True)
+    said = capsys.readouterr()
+    assert "reward matches_gold gives 1.0" in said.out and "gets the data's column gold" in said.err
+
+
+def test_a_column_wins_over_every_argument_of_ours_but_not_in_our_own_rewards(model, tmp_path):
+    seen = {}
+
+    def mine(transcript, **others):
+        seen.update(others, transcript=transcript)
+        return [0.0] * len(transcript)
+
+    def verls(solution_str, ground_truth, extra_info):
+        return float(solution_str != "mine" and ground_truth == "7" and extra_info["num_turns"] == 2)
+
+    rows = [{"prompt": str(i), "answer": "7"} | dict.fromkeys(ARGUMENTS, "mine") for i in range(10)]
+    out = train(model, tmp_path, data=rows, reward=[mine, verls, "answer", "length"], steps=1)
+    assert {name: set(seen[name]) for name in ARGUMENTS} == {name: {"mine"} for name in ARGUMENTS}
+    last = metrics(out)[-1]
+    assert last["rewards/verls"] == 1 and last["rewards/length"] == pytest.approx(-last["length"] / 12)
+
+
+def test_a_column_never_takes_away_a_functions_only_view_of_the_answer(model, tmp_path, capsys):
+    def differs(completions, theirs):
+        return [float(ours != "stored" == column) for ours, column in zip(completions, theirs, strict=True)]
+
+    rows = [{"prompt": str(i), "completions": "stored"} for i in range(10)]
+    out = train(model, tmp_path, data=rows, reward=differs, reward_arg="theirs=completions", steps=1)
+    assert metrics(out)[-1]["reward"] == 1 and "not the data's column" in capsys.readouterr().err
+
+
+def test_a_reward_that_sorts_its_completions_does_not_confuse_the_next(model, tmp_path):
+    file = CASES / "rewards/misbehaving.py"
+    both = train(model, tmp_path / "a", reward=[f"{file}:sorts", f"{file}:plain"])
+    alone = train(model, tmp_path / "b", reward=f"{file}:plain")
+    assert [row["reward"] for row in samples(both)] == [row["reward"] for row in samples(alone)]
+
+
+def test_every_row_of_every_call_is_a_fresh_copy_and_a_cell_that_cannot_be_copied_arrives(model, tmp_path):
+    lock = threading.Lock()
+
+    def vandal(prompts, completion_ids, tests, tags, held, trainer_state):
+        assert trainer_state.max_steps == 3
+        trainer_state.max_steps = 0
+        for prompt, ids, cases, names, cell in zip(prompts, completion_ids, tests, tags, held, strict=True):
+            assert prompt[0].pop("content") and ids and cases[0].pop("in") == [1] and names.pop() and cell[0] is lock
+            ids.clear()
+        return [0.0] * len(prompts)
+
+    def verls(solution_str, extra_info):
+        return extra_info["points"].pop()
+
+    columns = {"tests": [{"in": [1]}], "tags": {"a"}, "held": [lock], "extra_info": {"points": [2]}}
+    rows = [{"prompt": [{"role": "user", "content": str(i)}]} | columns for i in range(10)]
+    assert metrics(train(model, tmp_path, data=rows, reward=[vandal, vandal, verls]))[-1]["reward"] == 2
+
+
+def test_a_reward_for_messages_on_text_data_is_told_the_flag_and_runs_with_it(model, tmp_path):
+    settings = {"data": CASES / "data/questions.jsonl", "reward": f"{CASES}/rewards/chat_reward.py:has_digit"}
+    with pytest.raises(UserError, match="give --reward-input messages"):
+        train(model, tmp_path, **settings)
+    rows = samples(resume(tmp_path, reward_input="messages"))
+    assert [row["reward"] for row in rows] == [any(c.isdigit() for c in row["completion"]) for row in rows]
+
+
+def test_a_reward_for_text_on_chat_data_is_told_the_flag_and_runs_with_it(model, tmp_path):
+    def f(prompts, completions):
+        return [int(prompt) + len(text.lower()) * 0 for prompt, text in zip(prompts, completions, strict=True)]
+
+    rows = [[{"role": "system", "content": "Hi."}, {"role": "user", "content": str(i)}] for i in range(10)]
+    with pytest.raises(UserError, match="give --reward-input text"):
+        train(model, tmp_path / "a", data=rows, reward=f)
+    out = train(model, tmp_path / "b", data=rows, reward=f, reward_input="text")
+    assert all(row["reward"] == int(row["prompt"][1]["content"]) for row in samples(out))
+
+
+def test_verls_batched_shape_runs(model, tmp_path):
+    rows = [{"prompt": f"{i}?", "answer": "\ufffd"} for i in range(10)]  # a random model often writes that
+    out = train(model, tmp_path, data=rows, reward=f"{CASES}/rewards/batch_reward.py:score_all")
+    scores = [row["reward"] for row in samples(out)]
+    assert scores == ["\ufffd" in row["completion"] for row in samples(out)] and set(scores) == {0, 1}
 
 
 def test_the_built_in_rewards():

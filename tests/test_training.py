@@ -191,6 +191,49 @@ def test_a_reward_that_is_always_zero_stops_dapo_with_the_counts_and_keeps_progr
     assert [row["groups_dropped"] for row in metrics(tmp_path)[1:]] == [12] * PATIENCE
 
 
+def test_right_answers_end_dapo_early_only_if_they_are_what_the_reward_pays_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("nanorl.tasks.built_in_rewards.is_correct", lambda text, gold: True)
+    always_stops = random_model(tmp_path / "model", eos_token_id=list(range(257)))
+    train(always_stops, tmp_path / "a", algo="dapo", reward="answer", max_refills=0, steps=50)
+    assert "every answer was right" in capsys.readouterr().out
+    with pytest.raises(TrainingStopped, match=r"no group had different scores(.|\n)*resume with --steps 5"):
+        train(always_stops, tmp_path / "b", algo="dapo", reward=f"{REWARDS}:zero", max_refills=0, steps=50)
+    assert weights(resume(tmp_path / "b", steps=5))
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"lr": 1e39}, "policy's weights have overflowed.*--lr"),
+        ({"lr": 1e39, "save_every": 1}, "policy's weights have overflowed by step 1"),
+        ({"lr": 1e30, "steps": 1, "mini_batches": 1}, "policy's weights have overflowed"),  # they are still finite
+        ({"lr": 1e12, "steps": 1, "mini_batches": 1}, "policy's weights have overflowed"),  # and so are their squares
+        ({"algo": "ppo", "critic_lr": 1e30, "steps": 12}, "critic's loss .* not finite for 5 steps.*--critic-lr"),
+        ({"algo": "ppo", "critic_lr": 1e30}, "critic's weights have overflowed.*--critic-lr"),
+    ],
+    ids=str,
+)
+def test_a_ruined_model_is_neither_saved_nor_exported(settings, said, model, tmp_path, capsys):
+    with pytest.raises(TrainingStopped, match=said) as stop:
+        train(model, tmp_path, **settings)
+    assert stop.value.status == 1 and not list(tmp_path.rglob("*.safetensors"))
+    assert ("the critic skipped" in capsys.readouterr().err) == ("critic_lr" in settings)
+
+
+def test_a_ruined_model_is_not_saved_when_something_else_stops_the_run(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SABOTAGE", "0 3 raise")
+    with pytest.raises(TrainingStopped, match=r"overflowed(.|\n)*saved as of step 0"):
+        train(model, tmp_path, lr=1e39, reward=[QUICK["reward"], f"{REWARDS}:sabotage"])
+
+
+def test_a_loop_of_ones_own_cannot_save_weights_that_are_not_finite(model, tmp_path):
+    policy = nanorl.load(model, device="cpu")
+    policy.model.norm.weight.detach()[0] = math.inf
+    with pytest.raises(TrainingStopped, match="not finite"):
+        policy.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
 def test_tied_groups_and_truncation_are_warned_of_once_with_the_flag_to_change(model, tmp_path, capsys):
     train(model, tmp_path, reward="answer", max_new_tokens=2, steps=5)
     said = capsys.readouterr().err

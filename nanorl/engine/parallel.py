@@ -85,6 +85,13 @@ def gather(work: Callable[[], T]) -> list[T]:
     return results
 
 
+def together(work: Callable[[], T]) -> T:
+    """Each rank does `work`, and keeps its own result. If one meets a known error, all raise it together."""
+    mine: list[T] = []
+    gather(lambda: mine.append(work()))
+    return mine[0]
+
+
 def is_shared(error: BaseException) -> bool:
     """Whether every rank has this error, so that they can still act together, as a checkpoint needs."""
     return size() == 1 or hasattr(error, "on_every_rank")

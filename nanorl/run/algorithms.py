@@ -1,14 +1,19 @@
 """From --algo and --loss-mean to an Algorithm."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanorl.losses import Algorithm, bradley_terry, dapo, grpo, ppo, reinforce, rejection, sft
-from nanorl.support.console import UserError, brief
+import torch
+
+from nanorl.engine import parallel
+from nanorl.losses import Algorithm, bradley_terry, dapo, grpo, ppo, reinforce, rejection, sft, zero_without_advantage
+from nanorl.support import guest
+from nanorl.support.console import TrainingStopped, UserError, brief
 from nanorl.support.settings import path_text
-from nanorl.support.user_code import import_file, source_files
+from nanorl.support.user_code import import_file, name_of, place_of, source_files, text_of
 
 BUILT_IN = {
     "sft": sft.SFT,
@@ -84,13 +89,43 @@ def unused_settings(algo: str | Algorithm) -> list[str]:
     return unused
 
 
-def parts_of(algorithm: Algorithm) -> list[Callable[..., Any]]:
-    return [part for part in vars(algorithm).values() if callable(part)]
+def own_parts(algorithm: Algorithm) -> dict[str, Callable[..., Any]]:
+    """The functions in it that the user wrote, by the names of their fields."""
+    return {role: part for role, part in vars(algorithm).items() if callable(part) and source_files([part])}
+
+
+def guarded(algorithm: Algorithm) -> Algorithm:
+    """The same algorithm, with the user's functions called as guests."""
+    parts: dict[str, Any] = {role: _guarded_part(role, part) for role, part in own_parts(algorithm).items()}
+    if "token_loss" in parts and algorithm.may_skip_rows:
+        zero_without_advantage(parts["token_loss"])
+    return replace(algorithm, **parts) if parts else algorithm
+
+
+def _guarded_part(role: str, part: Callable[..., Any]) -> Callable[..., Any]:
+    name = f"the algorithm's function {name_of(part)} (its {role})"
+
+    @functools.wraps(part)
+    def guarded_part(*arguments: Any) -> Any:
+        # Every rank calls each part equally often. So they can all hear of one rank's failure, and save together.
+        return parallel.together(functools.partial(_call_part, name, part, arguments))
+
+    return guarded_part
+
+
+def _call_part(name: str, part: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return guest.call(name, functools.partial(part, *arguments))
+    except guest.Failed as failure:
+        error = failure.error
+    if isinstance(error, UserError | TrainingStopped | torch.OutOfMemoryError):  # these have their own messages
+        raise error
+    raise UserError(f"{name} failed: {place_of(error) or 'it'} raised {text_of(error)}.") from error
 
 
 def files_of(algo: str | Algorithm) -> list[str]:
     """The files, or notebook cells, that hold the user's own code for this algorithm."""
-    files = source_files(parts_of(load_algorithm(algo)))
+    files = source_files(own_parts(load_algorithm(algo)).values())
     if isinstance(algo, str) and not is_built_in(algo):
         files.insert(0, algo)
     return list(dict.fromkeys(files))

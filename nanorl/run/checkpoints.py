@@ -1,22 +1,25 @@
 """Checkpoints: each rank writes the pieces that it holds, and any number of ranks can read them back.
 
 A piece is a run of rows of a tensor, so a tensor is its pieces in rank order. The manifest is written last,
-and only then does the folder get its name: a folder called step-N was whole when it was made.
+and only then does the folder get its name: a folder called step-N was whole when it was made. The manifest's
+checksums show whether it still is.
 """
 
 import functools
+import hashlib
+import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanorl.engine import parallel
 from nanorl.support.console import UserError, warn
-from nanorl.support.files import read_json, remove, replacing, write_json, write_tensors
+from nanorl.support.files import checksum, read_json, remove, replacing, write_json, write_tensors
 
 
 def save(checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], keep: int) -> None:
@@ -30,21 +33,28 @@ def save(checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dic
             return draft
 
         def finish() -> None:
-            write_json(draft / "manifest.json", {"files": sizes, "state": state})
+            sizes = {name: size for name, size, _ in written}
+            checksums = {name: digest for name, _, digest in written} | {"state": _checksum_of_state(state)}
+            write_json(draft / "manifest.json", {"files": sizes, "sha256": checksums, "state": state})
             writing.close()  # the folder now gets its name
-            whole = [folder for number, folder in saved(checkpoints) if number <= step and not _damage(folder)]
-            for old in whole[keep:]:
+            # No old checkpoint is read again: this one is good, and a resume sets aside those that it finds damaged.
+            for old in [folder for number, folder in saved(checkpoints) if number <= step][keep:]:
                 remove(old)
 
         draft = parallel.on_first_rank(begin)
-        sizes = dict(parallel.gather(functools.partial(_write_my_pieces, draft, tensors)))
+        written = parallel.gather(functools.partial(_write_my_pieces, draft, tensors))
         parallel.on_first_rank(finish)
 
 
-def _write_my_pieces(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[str, int]:
+def _write_my_pieces(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[str, int, str]:
+    """Returns the file's name, size and checksum."""
     path = folder / f"rank-{parallel.rank()}.safetensors"
     write_tensors(path, {name: parallel.piece(tensor) for name, tensor in tensors.items()})
-    return path.name, path.stat().st_size
+    return path.name, path.stat().st_size, checksum(path)
+
+
+def _checksum_of_state(state: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
 def saved(checkpoints: Path) -> list[tuple[int, Path]]:
@@ -55,28 +65,43 @@ def saved(checkpoints: Path) -> list[tuple[int, Path]]:
 
 def _damage(folder: Path) -> str | None:
     try:
-        files = read_json(folder / "manifest.json")["files"]
-    except (UserError, KeyError):
+        manifest = read_json(folder / "manifest.json")
+        sizes, state, checksums = dict(manifest["files"]), dict(manifest["state"]), dict(manifest.get("sha256", {}))
+    except (UserError, KeyError, TypeError, ValueError):
         return "its manifest.json is missing or unreadable"
-    for name, size in files.items():
-        if not (folder / name).is_file():
+    if checksums and checksums.get("state") != _checksum_of_state(state):
+        return "the state in its manifest.json does not match its checksum"
+    for name, size in sizes.items():
+        path = folder / name
+        if not path.is_file():
             return f"{name} is missing"
-        if (folder / name).stat().st_size != size:
-            return f"{name} has {(folder / name).stat().st_size:,} of its {size:,} bytes"
+        if path.stat().st_size != size:
+            return f"{name} has {path.stat().st_size:,} of its {size:,} bytes"
+        if checksums and checksums.get(name) != checksum(path):
+            return f"{name} does not match its checksum"
+        if not checksums and not _looks_sound(path):
+            return f"{name} is unreadable, or holds numbers that are not finite"
     return None
+
+
+def _looks_sound(path: Path) -> bool:
+    """The best that we can do for a checkpoint of the first release, which has no checksums."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return all(file.get_tensor(name).isfinite().all() for name in names)
+    except SafetensorError:
+        return False
 
 
 def newest_whole(checkpoints: Path) -> Path | None:
     for draft in checkpoints.glob("step-*.partial"):
         warn(f"passing over {draft}, which was only half written.")
-    found = saved(checkpoints)
-    for _, folder in found:
+    for _, folder in saved(checkpoints):
         damage = _damage(folder)
         if not damage:
             return folder
         warn(f"passing over {folder}: {damage}.")
-    if found:
-        raise UserError(f"no checkpoint in {checkpoints} is whole. Restore one, or delete them to start from step 0.")
     return None
 
 
@@ -88,9 +113,13 @@ def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Fill this rank's piece of each tensor from whichever saved pieces overlap it."""
     paths = [folder / name for name in read_json(folder / "manifest.json")["files"]]
     for name, tensor in tensors.items():
-        mine, wanted, start = parallel.piece(tensor), parallel.piece_rows(tensor), 0
+        mine = parallel.piece(tensor)
+        wanted = parallel.piece_rows(tensor)
+        start = 0
         for path in paths:
             with safe_open(path, "pt") as file:  # opened for each tensor, so that pages read do not pile up
+                if name not in set(file.keys()):
+                    raise UserError(f"{path} lacks {name}. If it is damaged, move {folder} away, and resume again.")
                 stored = file.get_tensor(name)  # mapped, so only the rows that are copied are read
                 stop = start + len(stored)
                 low, high = max(start, wanted.start), min(stop, wanted.stop)

@@ -3,14 +3,17 @@
 import io
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from nanorl.report.command import ReportConfig, report
 from nanorl.run.config import Config
 from nanorl.run.launch import train
 from nanorl.run.sample import SampleConfig, sample
+from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, brief, printable
 from nanorl.support.flags import parse_flags
 from nanorl.support.version import __version__
@@ -24,6 +27,17 @@ _MAIN_FLAGS = (
     *("steps", "seed", "lr", "kl_coef", "prompts_per_step", "group_size", "max_new_tokens", "temperature"),
     *("micro_batch_tokens", "dtype", "device", "out", "save_every", "eval_every", "resume", "dry_run"),
 )
+_SECONDS_TO_EXIT = 5
+
+
+def main_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
+    """After a failure or a stop, the process ends even if a thread or a worker of the user's code is still hanging."""
+    status = main(argv)
+    if status:
+        deadline = threading.Timer(_SECONDS_TO_EXIT, signals.end_process, [status])
+        deadline.daemon = True
+        deadline.start()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

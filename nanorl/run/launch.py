@@ -3,17 +3,17 @@
 import linecache
 import platform
 import tempfile
-from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from nanorl.engine import parallel
 from nanorl.pretrained import Pretrained
 from nanorl.report import loggers
-from nanorl.run import checkpoints, hardware, run_folder, tiny
-from nanorl.run.algorithms import files_of, load_algorithm
+from nanorl.run import hardware, resuming, run_folder, tiny
+from nanorl.run.algorithms import files_of, guarded, load_algorithm
 from nanorl.run.config import Config, values_of
 from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import described, python_objects
@@ -21,10 +21,8 @@ from nanorl.run.steps import Run
 from nanorl.support.console import TrainingStopped, UserError, brief, say, speaks, warn
 from nanorl.support.files import write_json
 from nanorl.support.given import given
-from nanorl.support.user_code import blamed_on
 from nanorl.support.version import __version__
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.rewards import reward_models
 from nanorl.tasks.scoring import Scorer
 from nanorl.tools.functions import load_tools
 
@@ -39,7 +37,7 @@ def train(config: Config) -> Path | None:
     if config.out and not config.resume and speaks():
         run_folder.check_unused(Path(config.out))  # before a download, and again under the lock
     loggers.check(config.logger)
-    with blamed_on(files_of(config.algo)), ExitStack() as stack:
+    with ExitStack() as stack:
         inputs = _gather_inputs(config, stack)
         say(inputs.headline())
         if config.dry_run:
@@ -59,7 +57,7 @@ def train(config: Config) -> Path | None:
 
 def _gather_inputs(config: Config, stack: ExitStack) -> Inputs:
     """The quick checks come first: the data, the rewards and the tools, and only then the model."""
-    algorithm = load_algorithm(config.algo, config.loss_mean)
+    algorithm = guarded(load_algorithm(config.algo, config.loss_mean))
     task = load_task(config.task, config.data, config.eval_data, pairs=algorithm.source == "pairs", settings=config)
     scorer = Scorer.of(config.reward, config, task.train + task.held_out, needed=algorithm.source == "samples")
     tools = load_tools(config)
@@ -78,68 +76,72 @@ def _gather_inputs(config: Config, stack: ExitStack) -> Inputs:
 
 
 def _run(inputs: Inputs, stack: ExitStack) -> Path:
-    out = parallel.on_first_rank(lambda: _claim(inputs, stack))
+    out, checkpoint = parallel.on_first_rank(lambda: _claim(inputs, stack))
     if not all(parallel.gather((out / "config.json").is_file)):
         raise UserError(f"not every machine sees {out}. Give --out a folder on a disk that they share.")
     start = inputs.pretrained
     if not inputs.config.model:
         parallel.on_first_rank(lambda: _warm_up(inputs, out / "start"))
         start = Pretrained(out / "start")
-    Run(inputs, start, out).to_the_end()
+    Run(inputs, start, out, checkpoint).to_the_end()
     return out
 
 
-def _claim(inputs: Inputs, stack: ExitStack) -> Path:
-    """Lock the run folder until `stack` closes, and write down what this run is."""
+def _claim(inputs: Inputs, stack: ExitStack) -> tuple[Path, Path | None]:
+    """Lock the run folder until `stack` closes, and write down what this run is.
+
+    Returns the folder, and the checkpoint to go on from.
+    """
     config = inputs.config
-    fingerprints = {"data": inputs.data_fingerprint(), "model": config.model and inputs.pretrained.fingerprint()}
-    judges = reward_models(inputs.collector.scorer.rewards)
-    if judges:
-        fingerprints["reward model"] = sum(judge.source.fingerprint() for judge in judges)
+    record = _record_of(inputs)
     label = Path(config.algo).stem if isinstance(config.algo, str) else "custom"
     out = Path(config.out) if config.out else run_folder.fresh(label)
-    stack.enter_context(run_folder.locked(out))
+    stack.enter_context(run_folder.locked(out.absolute()))
+    checkpoint = None
     if config.resume:
-        _check_resume(config, out, fingerprints)
+        saved = run_folder.saved_config(out)
+        checkpoint = resuming.starting_point(config, out)
+        resuming.check_same_run(config, saved, record)
+        record["checksums"] = saved.get("checksums", {}) | record["checksums"]  # a recipe may be out of reach
+        record["model_step"] = run_folder.model_step(out)
     else:
         run_folder.check_unused(out)
+    write_json(out / "config.json", record)
+    _keep_source(config, out)
+    return out, checkpoint
 
+
+def _record_of(inputs: Inputs) -> dict[str, Any]:
+    """The content of config.json."""
     versions = {"nanorl": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "tokenizers", "safetensors")}
-    values = values_of(config) | {"resume": False}
-    saved = {
+    values = values_of(inputs.config) | {"resume": False}
+    return {
         "format_version": run_folder.FORMAT_VERSION,
         "versions": versions,
-        "fingerprints": fingerprints,
+        "fingerprints": resuming.fingerprints(inputs),
+        "checksums": resuming.checksums(inputs),
         "began": inputs.pretrained.tokenizer.today.isoformat(timespec="seconds"),
         "settings": {name: described(value) for name, value in values.items()},
-        "given": sorted(given(config).keys() - {"resume"}),
+        "given": sorted(given(inputs.config).keys() - {"resume"}),
         "python_objects": python_objects(values),
     }
-    write_json(out / "config.json", saved)
-    _keep_source(config, out)
-    return out
-
-
-def _check_resume(config: Config, out: Path, fingerprints: Mapping[str, object]) -> None:
-    for name, fingerprint in run_folder.saved_config(out)["fingerprints"].items():
-        if fingerprint != fingerprints[name]:
-            raise UserError(f"the {name} has changed since this run began. Put it back, or start a new run.")
-    reached = max((step for step, _ in checkpoints.saved(out / "checkpoints")), default=0)
-    if reached > config.steps:
-        raise UserError(f"the run has already reached step {reached}, so --steps {config.steps} is too few.")
 
 
 def _keep_source(config: Config, out: Path) -> None:
     """The user's own algorithm, as it is now. linecache knows a notebook's cells as well as files."""
+    files = files_of(config.algo)
     sources = []
-    for file in files_of(config.algo):
+    for file in files:
         linecache.checkcache(file)
         sources.append("".join(linecache.getlines(file)))
     if any(sources):
         path = run_folder.keep_algorithm_source(out, "\n\n".join(sources))
         if config.resume and path.name != "algorithm.py":
-            warn(f"the algorithm's source differs from the one that this run began with. It is kept as {path}.")
+            warn(
+                f"the algorithm's source differs from the one that this run began with: see {', '.join(files)}. "
+                f"The run goes on with the new version, which is kept as {path}."
+            )
 
 
 def _warm_up(inputs: Inputs, start: Path) -> None:

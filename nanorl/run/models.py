@@ -1,6 +1,7 @@
 """The models of a run: building them from the starting weights, and exporting the trained one."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from nanorl.engine.batching import map_rows
 from nanorl.engine.placement import Weights, build
 from nanorl.learner import Learner
 from nanorl.logprobs import sequence_scores
-from nanorl.loop import Trainer
+from nanorl.loop import Trainer, forward
 from nanorl.model import Architecture, Transformer
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
@@ -73,6 +74,18 @@ def with_scalar_head(
         return head if name == "head.weight" else weights(name)
 
     return replace(arch, scalar_head=True, tied=False), weight
+
+
+@torch.no_grad()
+def is_sound(inputs: Inputs, learner: Learner) -> bool:
+    """Whether its weights, its optimizer's state and its outputs are finite. Every rank gets the same answer."""
+    # Norms, because a weight of 1e30 is finite, but its square is not, and so the model is dead all the same.
+    norms = torch.stack([torch.linalg.vector_norm(parallel.piece(x)) for x in learner.tensors().values()])
+    prompt = inputs.train[0].prompt[-8:]
+    batch = Rollouts.of([Episode(prompt, completion=prompt[:1], logp=[0.0])], inputs.device)
+    hp = inputs.config.hyperparameters()
+    outputs = map_rows(partial(forward, learner.model, hp), batch, hp.micro_batch_tokens)
+    return all(parallel.gather(lambda: bool(norms.isfinite().all() and outputs.isfinite().all())))
 
 
 def export(inputs: Inputs, learner: Learner, start: Pretrained, folder: Path) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 import filelock
 
-from nanorl.support.console import UserError
-from nanorl.support.files import flush, read_json, replacing
+from nanorl.support.console import UserError, warn
+from nanorl.support.files import flush, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -82,14 +82,19 @@ def append(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 def read_log(log: Path) -> Iterator[dict[str, Any]]:
     """Its whole rows. A kill may have cut the last one short."""
-    if log.is_file():
-        with log.open(encoding="utf-8") as file:
-            for number, line in enumerate(file, 1):
-                if line.endswith("\n") and line.strip():
-                    try:
-                        yield json.loads(line)
-                    except ValueError:
-                        raise UserError(f"{log} line {number} is damaged. Remove that line.") from None
+    if not log.is_file():
+        return
+    with log.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:  # also for a byte that is not UTF-8
+                row = None
+            if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+                raise UserError(f"{log} line {number} is damaged. Remove that line.")
+            yield row
 
 
 def read_metrics(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -112,6 +117,43 @@ def keep_algorithm_source(folder: Path, source: str) -> Path:
         if path.is_file() and path.read_bytes() == content:
             break
     return path
+
+
+def model_step(folder: Path) -> int:
+    """The step whose weights model/ holds, or 0 if there is none."""
+    if not (folder / "model").is_dir():
+        return 0
+    saved = saved_config(folder)
+    if "model_step" in saved:
+        return saved["model_step"]
+    logged_steps = [row["step"] for row in read_log(folder / "metrics.jsonl")]  # the first release did not note it
+    return max(logged_steps, default=saved["settings"]["steps"])
+
+
+def note_model_step(folder: Path, step: int) -> None:
+    write_json(folder / "config.json", saved_config(folder) | {"model_step": step})
+
+
+def set_aside(folder: Path, step: int, later_checkpoints: list[Path]) -> None:
+    """The run goes back to `step`. Keep all that it made after that, which it would otherwise write over."""
+    later_rows = {name: [row for row in read_log(folder / name) if row["step"] > step] for name in LOGS}
+    later_folders = list(later_checkpoints)
+    if model_step(folder) > step:
+        later_folders.append(folder / "model")
+    if not later_folders and not any(later_rows.values()):
+        return
+    number = 1
+    while (folder / "superseded" / str(number)).exists():
+        number += 1
+    place = folder / "superseded" / str(number)
+    place.mkdir(parents=True)
+    for name, rows in later_rows.items():
+        append(place / name, rows)
+    flush_logs(place)
+    for path in later_folders:
+        path.rename(place / path.name)
+    kept = ", ".join(["the logs' lines", *(f"{path.name}/" for path in later_folders)])
+    warn(f"the run goes back to step {step}. What came after that is kept in {place}: {kept}")
 
 
 def rewind_logs(folder: Path, last_step: int) -> None:

@@ -4,15 +4,17 @@ A Python object is not stored, since nothing in a run folder may need pickle. It
 place, and a resume must pass an object with the same description.
 """
 
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nanorl.losses import Algorithm
+from nanorl.run.recipes import read_recipe
 from nanorl.run.run_folder import saved_config
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import checked, declared_settings, defaults_of
+from nanorl.support.settings import as_items, checked, declared_settings, defaults_of
 from nanorl.support.user_code import name_of
 from nanorl.tasks.python_rows import PythonRows
 
@@ -22,7 +24,23 @@ FREE_ON_RESUME = (
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
     *("save_every", "keep_checkpoints", "eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
+    "reward_input",  # a reward that fails for lack of it must be able to go on with it
 )
+# The settings that may name files or folders -> the part of a value that is the path. On a resume the path may
+# change, and resuming.py checks that the content has not.
+_WHOLE = r"^[^<].*"  # but not the description of a Python object
+_FILE_OF_A_FUNCTION = r"^.*\.py(?=:)"
+_FOLDER_BEFORE_A_WEIGHT = r"^(?:[A-Za-z]:)?[/\\].*?(?=(?:@[^/\\]*)?$)"
+_PATHS = {
+    "data": _WHOLE,
+    "eval_data": _WHOLE,
+    "model": _WHOLE,
+    "critic": _WHOLE,
+    "algo": r"^.*\.py$",
+    "recipe": r"^.*\.toml$",
+    "tools": _FILE_OF_A_FUNCTION,
+    "reward": f"{_FILE_OF_A_FUNCTION}|{_FOLDER_BEFORE_A_WEIGHT}",
+}
 
 
 def described(value: Any) -> Any:
@@ -46,6 +64,23 @@ def described(value: Any) -> Any:
 def python_objects(values: dict[str, Any]) -> list[str]:
     """The names of the settings that hold one."""
     return [name for name, value in values.items() if described(value) != value]
+
+
+def paths_in(name: str, value: Any) -> list[str]:
+    """The files and folders that a setting names. `value` is as `described` gives it."""
+    if name not in _PATHS or value is None:
+        return []
+    return [path for item in as_items(value) for path in re.findall(_PATHS[name], item)]
+
+
+def _without_paths(name: str, value: Any) -> Any:
+    if name not in _PATHS or value is None:
+        return value
+    return [re.sub(_PATHS[name], "<path>", item) for item in as_items(value)]
+
+
+def _same_but_for_paths(name: str, value: Any, saved: Any) -> bool:
+    return _without_paths(name, described(value)) == _without_paths(name, saved)
 
 
 def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -72,9 +107,27 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     if "set" in given:
         given = given | {"set": declared_settings(saved["set"], given["set"])}
 
-    changed = [name for name in given if name not in FREE_ON_RESUME and described(given[name]) != saved[name]]
+    fixed = [name for name in given if name not in FREE_ON_RESUME]
+    changed = [name for name in fixed if not _same_but_for_paths(name, given[name], saved[name])]
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)
         raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
     chosen_then = {name: saved[name] for name in config.get("given", saved)}
-    return saved | given, chosen_then | given
+    chosen = chosen_then | given
+    if paths_in("recipe", given.get("recipe")):  # its paths are relative to it, so they move when it does
+        for name, value in read_recipe(settings, given["recipe"], chosen).items():
+            if name not in chosen and _same_but_for_paths(name, value, saved[name]):
+                saved[name] = value
+    _check_paths_exist({name: value for name, value in saved.items() if name not in given})
+    return saved | given, chosen
+
+
+def _check_paths_exist(saved: dict[str, Any]) -> None:
+    gone = []
+    for name, value in saved.items():
+        for path in map(Path, paths_in(name, value)):
+            if name != "recipe" and path.is_absolute() and not path.exists():  # a hub name is not absolute
+                gone.append(f"{flag(name)} {path}")
+    if gone:
+        lines = "\n  ".join(gone)
+        raise UserError(f"this run used files that are gone. If they have moved, give their new paths:\n  {lines}")

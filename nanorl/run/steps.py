@@ -6,27 +6,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from nanorl.collect import SOURCES
 from nanorl.engine import parallel
+from nanorl.hyperparameters import Hyperparameters
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
 from nanorl.report import curves, loggers, logs, metrics
 from nanorl.report.display import Display, group_rows, sample_rows
 from nanorl.report.learning_rules import AGAINST_TIES
 from nanorl.run import checkpoints, hardware, held_out, models, run_folder
+from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
 from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import python_objects
-from nanorl.support import signals
-from nanorl.support.console import TrainingStopped, UserError, in_notebook, say
+from nanorl.support import guest, signals
+from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, printable, say, warn
 from nanorl.support.flags import as_flags
 
 PATIENCE = 5  # steps in a row without an update, after which the run stops
+_MOST_UNDO_BYTES = 2**31  # of a rank's weights and optimizer state. More is too costly to copy before every step.
 
 
 def lr_factor(step: int, steps: int, warmup: int, decay: str, spent: float = 0.0) -> float:
@@ -52,12 +55,21 @@ class State:
     unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(default_factory=lambda: ({"step": 0}, []))
 
 
+class _BeforeStep(NamedTuple):
+    """What it takes to undo a step that has failed halfway."""
+
+    hp: Hyperparameters
+    optimizer_steps: dict[str, int]
+    tensors: dict[str, Tensor] | None  # a copy of this rank's pieces, if one was worth making
+
+
 class Run:
-    def __init__(self, inputs: Inputs, start: Pretrained, out: Path) -> None:
+    def __init__(self, inputs: Inputs, start: Pretrained, out: Path, checkpoint: Path | None = None) -> None:
         self.inputs = inputs
         self.config = inputs.config
         self.start = start
-        self.out = out
+        self.out = out.absolute()  # a tool runs in a thread, and may change the current folder at any time
+        self.out_as_given = out
         self.trainer = models.make_trainer(inputs, start)
         self.source = SOURCES[inputs.algorithm.source](
             inputs.train, inputs.algorithm, self.trainer.hp, inputs.collector, inputs.device, self.config.seed
@@ -68,9 +80,10 @@ class Run:
             self.learners["critic"] = self.trainer.critic
         self.state = State()
         self.saved_step = 0
-        self.updates_before_step = 0
+        self.before_step = _BeforeStep(self.trainer.hp, self._optimizer_steps(), None)
+        self.keeps_a_copy = self._needs_a_copy()
         if self.config.resume:
-            self._restore()
+            self._restore(checkpoint)
         last_logged = self.state.step - 1 if self.state.unlogged else self.state.step
         parallel.on_first_rank(lambda: run_folder.rewind_logs(out, last_logged))
         self.display = Display(self.config, self.state.step, out)
@@ -79,7 +92,8 @@ class Run:
         wanted_loggers = self.config.logger if parallel.rank() == 0 else ()
         next_to_log = self.state.step if self.state.unlogged else self.state.step + 1
         copies = loggers.opened(wanted_loggers, self.out, next_to_log)
-        with self.display.bar, copies as self._copy_to_loggers, signals.deferred(), self._saving_on_a_stop():
+        deferred_signals = signals.deferred(last_resort=self._save_and_end_process)
+        with self.display.bar, copies as self._copy_to_loggers, deferred_signals, self._saving_on_a_stop():
             is_last = self._at_the_end()
             self._finish_step(is_last)
             while not is_last:
@@ -89,8 +103,9 @@ class Run:
                 self._finish_step(is_last)
             self._save()
         models.export(self.inputs, self.trainer.policy, self.start, self.out / "model")
+        parallel.on_first_rank(lambda: run_folder.note_model_step(self.out, self.state.step))
         parallel.on_first_rank(self._draw)
-        self.display.finish(self.out)
+        self.display.finish(self.out_as_given)
 
     def _take_step(self) -> bool:
         """Returns whether there is nothing left to learn."""
@@ -107,20 +122,36 @@ class Run:
                 policy = self.trainer.policy.unsharded()
         with self._sampling():
             batch = self.source.collect(policy)
-        self.updates_before_step = self.trainer.policy.steps
+        self._remember_before_step()
         epochs = self.trainer.step(batch)
 
         row = self._metrics(epochs, began)
         first_group = (
             group_rows(self.source.attempts[: config.group_size], row["step"], epochs) if self._samples else []
         )
-        idle_steps = 0 if row["updates"] else state.idle_steps + 1
+        stuck = self._stuck_learners(epochs)
+        idle_steps = state.idle_steps + 1 if stuck or not epochs else 0
         sampled_tokens = row.get("tokens/sampled_total", 0)
         self.state = State(row["step"], self.source.cursor, sampled_tokens, idle_steps % PATIENCE, (row, first_group))
         self.display.step(row, self.source.attempts)
+        self._warn_of_skipped_critic_updates(epochs)
         if idle_steps == PATIENCE:
-            self._stop_for_lack_of_updates(row)
+            self._stop_for_lack_of_updates(stuck)
         return idle_steps == PATIENCE
+
+    def _optimizer_steps(self) -> dict[str, int]:
+        return {role: learner.steps for role, learner in self.learners.items()}
+
+    def _stuck_learners(self, epochs: list[list[Update]]) -> list[str]:
+        """Those that had a batch to learn from, but skipped every update because it was not finite."""
+        before = self.before_step.optimizer_steps
+        return [role for role, steps in self._optimizer_steps().items() if epochs and steps == before[role]]
+
+    def _warn_of_skipped_critic_updates(self, epochs: list[list[Update]]) -> None:
+        norms = [update.value_grad_norm for epoch in epochs for update in epoch]
+        skipped = sum(norm is not None and not math.isfinite(norm) for norm in norms)
+        if skipped:
+            warn(f"step {self.state.step}: the critic skipped {skipped} update(s) that were not finite.")
 
     @property
     def _samples(self) -> bool:
@@ -140,17 +171,17 @@ class Run:
         peak_memories = parallel.gather(lambda: hardware.peak_memory(self.inputs.device))
         return row | metrics.of_speed(row, attempts, epochs, trainer.policy.model.arch, peak_flops, peak_memories)
 
-    def _stop_for_lack_of_updates(self, row: dict[str, Any]) -> None:
-        """That is an error, unless every answer is right."""
-        if row["updates_skipped"]:
+    def _stop_for_lack_of_updates(self, stuck: list[str]) -> None:
+        """That is an error, unless the reward is for right answers and every answer is right."""
+        if stuck:
             self._log()
-            raise _Diverged(
-                f"the loss or its gradient was not finite for {PATIENCE} steps. Start again with a lower --lr."
-            )
-        if not all(attempt.correct for attempt in self.source.attempts):
+            raise _diverged(stuck[-1], f"loss or its gradient was not finite for {PATIENCE} steps")
+        all_right = all(attempt.correct for attempt in self.source.attempts)
+        if not (all_right and self.inputs.collector.scorer.pays_for_right_answers):
             self._finish_step(is_last=True)
             raise TrainingStopped(
-                f"for {PATIENCE} steps, no group had different scores. {self.display.ties()} {AGAINST_TIES}"
+                f"for {PATIENCE} steps, no group had different scores. {self.display.ties()} {AGAINST_TIES}\n"
+                f"To export the model as it is, resume with --steps {self.state.step}."
             )
         say(f"stopping early: every answer was right, and for {PATIENCE} steps no group had anything to teach.")
 
@@ -198,26 +229,77 @@ class Run:
         try:
             yield
         except (UserError, TrainingStopped) as error:
-            in_the_trainer = self.trainer.steps > self.state.step
-            weights_moved = in_the_trainer and self.trainer.policy.steps > self.updates_before_step
-            if not in_the_trainer or parallel.size() == 1:  # there, the error may have reached this rank alone
-                if not (weights_moved or isinstance(error, _Diverged)):  # a checkpoint holds a whole, good step
-                    self._save()
+            is_within_a_step = self.trainer.steps > self.state.step
+            stop = error
+            if parallel.is_shared(error) or not is_within_a_step:  # saving needs every rank
+                try:
+                    if not isinstance(error, _Diverged):
+                        self._save_last_whole_step()
+                except _Diverged as diverged:
+                    stop = diverged
                 parallel.on_first_rank(self._draw)
-            error.args = (f"{error}\nThe run is saved as of step {self.saved_step}. {self._how_to_go_on(error)}",)
+            stop.args = (f"{stop}\nThe run is saved as of step {self.saved_step}. {self._how_to_go_on(stop)}",)
+            raise stop from stop.__cause__
+        except Exception as error:  # as from the backward pass through the user's loss
+            if parallel.size() == 1 and not isinstance(error, OSError):
+                self._save_last_whole_step()
+                error.add_note(f"The run is saved as of step {self.saved_step}.")
             raise
+
+    def _save_and_end_process(self, stop: TrainingStopped) -> NoReturn:
+        """From within a function of the user's that never lets go, so that no exception can reach our caller."""
+
+        def fail() -> None:
+            raise stop
+
+        try:
+            with self._saving_on_a_stop():
+                parallel.gather(fail)  # the other ranks are waiting in a gather for that function's result
+        except Exception as error:
+            note(printable(str(error)))
+        finally:
+            signals.end_process(stop.status)
+
+    def _needs_a_copy(self) -> bool:
+        """The user's algorithm may fail between two updates, when the weights are those of no whole step."""
+        size = sum(tensor.nbytes for tensor in self._tensors().values()) / parallel.size()
+        return bool(own_parts(self.inputs.algorithm)) and size <= _MOST_UNDO_BYTES
+
+    def _remember_before_step(self) -> None:
+        copies = self.before_step.tensors  # their memory is used again
+        if self.keeps_a_copy:
+            pieces = {name: parallel.piece(tensor) for name, tensor in self._tensors().items()}
+            copies = copies or {name: torch.empty_like(piece, device="cpu") for name, piece in pieces.items()}
+            for name, piece in pieces.items():
+                copies[name].copy_(piece)
+        self.before_step = _BeforeStep(self.trainer.hp, self._optimizer_steps(), copies)
+
+    def _save_last_whole_step(self) -> None:
+        """The updates of a step that did not finish are undone first. If they cannot be, nothing is saved."""
+        before = self.before_step
+        if self.trainer.steps > self.state.step:
+            self.trainer.hp = before.hp
+            if self._optimizer_steps() != before.optimizer_steps:
+                if before.tensors is None:
+                    return
+                for name, tensor in self._tensors().items():
+                    parallel.piece(tensor).copy_(before.tensors[name])
+                for role, steps in before.optimizer_steps.items():
+                    self.learners[role].changed(steps)
+        self._save()
 
     def _how_to_go_on(self, error: Exception) -> str:
         if isinstance(error, _Diverged):
             return "Its checkpoints are kept, but resuming would repeat this."
         if in_notebook() or python_objects(values_of(self.config)):
-            return f"Go on with the same Config, and out={str(self.out)!r}, resume=True"
-        return f"Go on with {as_flags({'out': self.out, 'resume': True})}"
+            return f"Go on with the same Config, and out={str(self.out_as_given)!r}, resume=True"
+        return f"Go on with {as_flags({'out': self.out_as_given, 'resume': True})}"
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
         try:
-            yield
+            with guest.settings_kept():  # the user's tools run in here
+                yield
         except torch.OutOfMemoryError as error:
             if not parallel.is_shared(error):  # saving needs every rank, and the others are waiting elsewhere
                 raise
@@ -232,19 +314,26 @@ class Run:
     def _save(self) -> None:
         if self.state.step == self.saved_step:
             return
+        for role, learner in reversed(self.learners.items()):  # the critic first: it would ruin the policy too
+            if not models.is_sound(self.inputs, learner):
+                raise _diverged(role, f"weights have overflowed by step {self.state.step}, so they are not saved")
         parallel.on_first_rank(lambda: run_folder.flush_logs(self.out))  # a checkpoint must not outlive its log lines
         state = asdict(self.state)
         state["kl_coef"] = self.trainer.hp.kl_coef
-        state["optimizer_steps"] = {role: learner.steps for role, learner in self.learners.items()}
+        state["optimizer_steps"] = self._optimizer_steps()
         folder = self.out / "checkpoints"
         checkpoints.save(folder, self.state.step, self._tensors(), state, self.config.keep_checkpoints)
         self.saved_step = self.state.step
 
-    def _restore(self) -> None:
-        checkpoint = parallel.on_first_rank(lambda: checkpoints.newest_whole(self.out / "checkpoints"))
-        if checkpoint is None:
-            say("resuming from step 0: no checkpoint had been saved")
-            return
+    def _restore(self, checkpoint: Path | None) -> None:
+        if checkpoint:
+            self._load(checkpoint)
+        step = self.state.step
+        damaged = [folder for number, folder in checkpoints.saved(self.out / "checkpoints") if number > step]
+        parallel.on_first_rank(lambda: run_folder.set_aside(self.out, step, damaged))
+        say(f"resuming from step {step}" + ("" if checkpoint else ": no checkpoint had been saved"))
+
+    def _load(self, checkpoint: Path) -> None:
         parallel.gather(lambda: checkpoints.load(checkpoint, self._tensors()))
         state = checkpoints.read_state(checkpoint)
         self.trainer.hp = replace(self.trainer.hp, kl_coef=state.pop("kl_coef"))
@@ -257,7 +346,6 @@ class Run:
         if self._at_the_end() and not self.state.unlogged:  # cut short by a new --steps, so evaluate it now
             unlogged = parallel.on_first_rank(lambda: run_folder.unevaluated(self.out, self.state.step))
             self.state = replace(self.state, unlogged=unlogged)
-        say(f"resuming from step {self.state.step}")
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -266,3 +354,8 @@ def _is_due(step: int, every: int) -> bool:
 
 class _Diverged(TrainingStopped):
     """The weights are suspect, so they must not take the place of a good checkpoint."""
+
+
+def _diverged(role: str, what_happened: str) -> _Diverged:
+    learning_rate = "--critic-lr" if role == "critic" else "--lr"
+    return _Diverged(f"the {role}'s {what_happened}. Start again with a lower {learning_rate}.")

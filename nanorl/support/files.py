@@ -1,5 +1,6 @@
 """Reading JSON with clear errors, and writing so that a crash leaves the old thing or the new one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nanorl.support.console import UserError
+from nanorl.support.console import TrainingStopped, UserError
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,12 +32,22 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise TrainingStopped(
+                f"{name} is not finite, so nothing was saved. Start again with a lower learning rate."
+            )
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:  # a full disk arrives as this
         raise OSError(f"cannot write {path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would make it private to its owner
     flush(path)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def flush(path: Path) -> None:

@@ -1,62 +1,160 @@
 """Importing a user's own Python file: a reward function, a tool or an algorithm."""
 
+import ast
 import asyncio
+import atexit
 import functools
 import importlib.util
 import inspect
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from nanorl.support.console import TrainingStopped, UserError, brief, one_line
+from nanorl.support import guest
+from nanorl.support.console import UserError, one_line
 
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _loop_lock = threading.Lock()
+_first_imports: dict[ModuleType, "_Imported"] = {}
+
+
+class _Imported(NamedTuple):
+    module: ModuleType
+    files: list[str]  # its own file, and the user's files that it imported
+    changes: dict[str, Any]  # the settings of the process that it changed, such as the folder. We changed them back.
 
 
 def import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UserError(f"there is no file {path}. Check the path.")
-    return _import(path.resolve(), path.read_bytes())
-
-
-@functools.cache  # once for each version of a file, since it may load a model or open a connection
-def _import(path: Path, source: bytes) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import the files beside it
-    try:
-        exec(compile(source, path, "exec"), module.__dict__)
-    except Exception as error:
-        raise UserError(f"cannot import {path}: {describe(error)}") from error
-    return module
+    return _from_file(path).module
 
 
 def import_function(source: str, name: str) -> Callable[..., Any]:
     """From file.py, or from a module that is installed or lies in the current folder."""
-    if source.endswith(".py"):
-        module = import_file(Path(source))
-    else:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        try:
-            module = importlib.import_module(source)
-        except Exception as error:
-            raise UserError(f"cannot import {source}: {describe(error)}") from error
-    function = getattr(module, name, None)
+    imported = _from_source(source)
+    function = getattr(imported.module, name, None)
     if not callable(function):
         raise UserError(f"{source} has no function {name!r}.")
-    return function
+    if not imported.changes:
+        return function
+
+    @functools.wraps(function)
+    def as_imported(*arguments: Any, **keywords: Any) -> Any:
+        guest.apply(imported.changes)  # it may rely on them, as when it opens a file by a relative path
+        return function(*arguments, **keywords)
+
+    return as_imported
+
+
+def files_behind(source: str) -> list[str]:
+    """The file of file.py or of a module, and the files beside it that it imports."""
+    return _from_source(source).files
+
+
+def _from_source(source: str) -> _Imported:
+    if source.endswith(".py"):
+        return _from_file(Path(source))
+    _add_to_path(Path.cwd())
+    imported = _import(source, functools.partial(importlib.import_module, source))
+    return _first_imports.setdefault(imported.module, imported)  # only then did it run, and so change anything
+
+
+def _from_file(path: Path) -> _Imported:
+    if not path.is_file():
+        raise UserError(f"there is no file {path}. Check the path.")
+    return _from_content(path.resolve(), path.read_bytes())
+
+
+@functools.cache  # once for each version of a file, since it may load a model or open a connection
+def _from_content(path: Path, content: bytes) -> _Imported:
+    return _import(str(path), functools.partial(_execute, path, content))
+
+
+def _import(source: str, load: Callable[[], ModuleType]) -> _Imported:
+    settings_before, modules_before = guest.process_settings(), set(sys.modules)
+    try:
+        module, settings = guest.call(source, lambda: (load(), guest.process_settings()))
+    except guest.Failed as failure:
+        place = place_of(failure.error) or "it"
+        raise UserError(f"cannot import {source}: {place} raised {text_of(failure.error)}") from failure.error
+    changes = {name: value for name, value in settings.items() if value != settings_before[name]}
+    return _Imported(module, _files_beside(module, set(sys.modules) - modules_before), changes)
+
+
+def _files_beside(module: ModuleType, imported_names: set[str]) -> list[str]:
+    own = getattr(module, "__file__", None)
+    if not own:
+        return []
+    files = [own]
+    for name in sorted(imported_names):
+        file = inspect.getattr_static(sys.modules[name], "__file__", None)  # getattr would load a lazy module
+        is_beside = isinstance(file, str) and Path(file).is_relative_to(Path(own).parent)
+        if is_beside and file != own and "site-packages" not in file and not file.startswith(_LIBRARY):
+            files.append(file)
+    return files
+
+
+def _execute(path: Path, content: bytes) -> ModuleType:
+    """Import the file as a module of a package of its own, where its name cannot clash with any other."""
+    tree = ast.parse(content, path)
+    root = _package_root(path, tree)
+    _add_to_path(path.parent)  # so that it can import the files beside it
+    _add_to_path(root)
+    package = ".".join([_package_for(root), *path.parent.relative_to(root).parts])
+    name = f"{package}.{path.stem.replace('.', '_')}"
+    sys.modules.pop(name, None)  # an older version of the file
+    importlib.import_module(package)
+    if name not in sys.modules:  # unless the package's __init__.py has just imported it
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
+        exec(compile(tree, path, "exec"), module.__dict__)  # from `content`: cached bytecode may miss a quick edit
+    return sys.modules[name]
+
+
+def _package_root(path: Path, tree: ast.Module) -> Path:
+    """The folder that holds all that the file's relative imports can reach. Without any, its own folder."""
+    dots = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
+    root = path.parent
+    for _ in range(dots - 1):
+        root = root.parent
+    while dots and (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def _package_for(folder: Path) -> str:
+    """The name of a package that holds the folder's files.
+
+    It is a real file on sys.path, since a spawned process must import the user's functions again, by their names.
+    """
+    name = f"user_{zlib.crc32(bytes(folder)):08x}"
+    (_packages() / f"{name}.py").write_text(f"__path__ = [{ascii(str(folder))}]\n", encoding="ascii")
+    _add_to_path(_packages())
+    importlib.invalidate_caches()
+    return name
+
+
+@functools.cache
+def _packages() -> Path:
+    folder = tempfile.mkdtemp(prefix="nanorl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that a user's random.py hides no standard module
 
 
 def awaited(result: Any) -> Any:
@@ -69,28 +167,45 @@ def awaited(result: Any) -> Any:
         return result
     with _loop_lock:
         loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+    future = asyncio.run_coroutine_threadsafe(wait(), loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if we were interrupted, it is still running
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for the whole run, since a client stays tied to its loop. In a thread, since a notebook has its own."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # these stop a loop before it has told the caller of them
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place in that code."""
-    not_theirs = (
-        _LIBRARY,
-        *(str(Path(m.__file__ or "").parent) for m in (asyncio, futures, importlib)),
-        "<",
-    )
+    place = place_of(error)
+    return f"{text_of(error)} ({place})" if place else text_of(error)
+
+
+def text_of(error: BaseException) -> str:
+    message = one_line(str(error), 200)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def place_of(error: BaseException) -> str:
+    """The last line that it passed in the user's file, as "reward.py line 7". Empty if it passed none."""
+    between = [str(Path(module.__file__ or "").parent) for module in (asyncio, futures, importlib)]
+    not_theirs = (_LIBRARY, ast.__file__, "<frozen", *between)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
-    place = f" ({Path(own[-1].filename).name} line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {one_line(str(error), 200)}{place}"
+    return f"{Path(own[-1].filename).name} line {own[-1].lineno}" if own else ""
 
 
 def name_of(function: Any) -> str:
@@ -112,20 +227,3 @@ def source_files(functions: Iterable[Any]) -> list[str]:
         if code and not code.co_filename.startswith(_LIBRARY):
             files.append(code.co_filename)
     return list(dict.fromkeys(files))
-
-
-@contextmanager
-def blamed_on(files: Collection[str]) -> Iterator[None]:
-    """An exception that passes through one of these files becomes a short message, with the line in it."""
-    try:
-        yield
-    except (UserError, TrainingStopped):
-        raise
-    except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
-        if not frames:
-            raise
-        raise UserError(
-            f"{frames[-1].filename} line {frames[-1].lineno} raised {brief(error, 200)}. "
-            "Fix it, and start again or --resume."
-        ) from error

@@ -27,6 +27,7 @@ class RewardModel:
     """It is given text, and tokenizes that itself, so its tokenizer need not be the policy's."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         self.source = open_reward_model(name, "--reward")
         self.unfinished_score, self.micro_batch_tokens = -1.0, 4096
         self.model: Transformer | None = None  # each rank has a whole one, once the device is known

@@ -1,6 +1,6 @@
 """Reward functions, in TRL's shape, f(prompts, completions, **columns) -> a number or None for each row, or verl's."""
 
-import inspect
+import functools
 import math
 import numbers
 import os
@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanorl.support.console import UserError, brief
+from nanorl.support import guest
+from nanorl.support.console import UserError, brief, warn
 from nanorl.support.settings import as_items, path_text
 from nanorl.support.user_code import awaited, describe, import_function, name_of
+from nanorl.tasks import verl_rewards
 from nanorl.tasks.built_in_rewards import BUILT_IN
+from nanorl.tasks.reward_arguments import ARGUMENTS, Arguments, accepted, needs_our_completions, required, taken
 from nanorl.tasks.reward_model import RewardModel
 
-# What every reward function may ask for, besides the columns of the data.
-ARGUMENTS = (
-    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),  # TRL's
-    *("finished", "gold", "transcript", "last_turn", "turns", "max_new_tokens"),
-)
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+# What code raises when it takes text for a list of messages, or the other way round.
+_SIGNS_OF_THE_WRONG_FORM = (TypeError, AttributeError, LookupError, ValueError, AssertionError)
 RewardSpec = str | tuple[Callable[..., Any], float]  # as the flag has it, or a function with its weight
 
 
@@ -74,25 +73,45 @@ class Reward:
     function: Callable[..., Any]
     weight: float = 1.0
 
+    @property
+    def _is_ours(self) -> bool:
+        return self.function in BUILT_IN.values() or isinstance(self.function, RewardModel)
+
     def check_arguments(self, columns: Collection[str]) -> None:
-        for name in _required(self.function):
-            if name not in (*ARGUMENTS, *columns):
+        verl_names = verl_rewards.shape_of(self.function)
+        for name in required(self.function):
+            if verl_names and name not in verl_names:
+                raise UserError(
+                    f"the reward {self.name} needs {name!r}. In verl's shape, it can have {', '.join(verl_names)}."
+                )
+            if not verl_names and name not in (*ARGUMENTS, *columns):
                 raise UserError(
                     f"the reward {self.name} needs the argument {name!r}, which the data lacks. "
                     f"It can have the columns {sorted(columns)}, and {', '.join(ARGUMENTS)}. "
                     f"--reward-arg {name}=COLUMN gives it one under that name."
                 )
+        if not verl_names and not self._is_ours:
+            self._warn_of_shared_names(columns)
 
-    def __call__(self, arguments: dict[str, Any], origins: list[str]) -> list[float | None]:
+    def _warn_of_shared_names(self, columns: Collection[str]) -> None:
+        for name in taken(self.function, [name for name in ARGUMENTS if name in columns]):
+            if name == "completions" and needs_our_completions(self.function):
+                warn(
+                    f"the reward {self.name} gets the model's answers as completions, and not the data's column of "
+                    "that name. --reward-arg NAME=completions gives it the column too."
+                )
+            else:
+                warn(f"the reward {self.name} gets the data's column {name}, in place of nanorl's own {name}.")
+
+    def __call__(self, arguments: Arguments) -> list[float | None]:
+        origins = arguments.origins
         try:
-            result = awaited(self.function(**_accepted(self.function, arguments)))
-        except Exception as error:
-            form = "strings" if isinstance(arguments["completions"][0], str) else "lists of messages"
+            result = guest.call(f"the reward {self.name}", functools.partial(self._result, arguments))
+        except guest.Failed as failure:
             raise UserError(
-                f"the reward {self.name} raised {describe(error)}. It was given {len(origins)} completions "
-                f"as {form}; the first is for {origins[0]}."
-            ) from error
-        result = result.tolist() if hasattr(result, "tolist") else result
+                f"the reward {self.name} raised {describe(failure.error)}. The first of its {len(origins)} "
+                f"completions is for {origins[0]}.{self._about_the_form(failure.error, arguments)}"
+            ) from failure.error
         if not isinstance(result, list | tuple) or len(result) != len(origins):
             raise UserError(
                 f"the reward {self.name} must return a list of {len(origins)} values, one for each completion, "
@@ -100,12 +119,31 @@ class Reward:
             )
         return [self._number(value, origin) for value, origin in zip(result, origins, strict=True)]
 
+    def _result(self, arguments: Arguments) -> Any:
+        if self._is_ours:
+            result = self.function(**accepted(self.function, arguments.ours))
+        elif verl_rewards.shape_of(self.function):
+            result = verl_rewards.call(self.function, arguments)
+        else:
+            result = awaited(self.function(**arguments.for_user(self.function)))
+        return result.tolist() if hasattr(result, "tolist") else result
+
+    def _about_the_form(self, error: BaseException, arguments: Arguments) -> str:
+        """The flag that changes the form of its prompts and completions, if that might help."""
+        has_trls_shape = not self._is_ours and not verl_rewards.shape_of(self.function)
+        reads_them = has_trls_shape and taken(self.function, arguments.reshaped)
+        if not reads_them or not isinstance(error, _SIGNS_OF_THE_WRONG_FORM):
+            return ""
+        if isinstance(arguments.reshaped["completions"][0], str):
+            return " It got them as strings. If it expects lists of messages, give --reward-input messages."
+        return " It got them as lists of messages. If it expects strings, give --reward-input text."
+
     def _number(self, value: Any, origin: str) -> float | None:
         if value is None:
             return None
         try:
             number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             number = math.nan
         if not abs(number) < 1e30:  # NaN, or too large for float32 to add up
             raise UserError(
@@ -115,49 +153,10 @@ class Reward:
         return number
 
 
-def _required(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-
-
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
-
-
-def _from_verl(name: str, compute_score: Callable[..., Any]) -> Callable[..., Any]:
-    """verl calls a function for each row, with text. It may return a dict, whose other keys are logged."""
-    for argument in _required(compute_score):
-        if argument not in _VERL:
-            raise UserError(f"the reward {name} needs {argument!r}. In verl's shape, it can have {', '.join(_VERL)}.")
-
-    def reward(transcript: list[str], gold: list[Any], turns: list[int], **others: Any) -> list[Any]:
-        def call(row: int) -> Any:
-            source, truth, extra = (
-                others[c][row] if c in others else None for c in ("data_source", "reward_model", "extra_info")
-            )
-            listed = others.get("ground_truth", others["answer"])[row]
-            truth = truth.get("ground_truth", gold[row]) if isinstance(truth, dict) else gold[row] or listed
-            messages = {"num_turns": 2 * turns[row]}  # verl counts the prompt and each reply as turns too
-            values = (source, transcript[row], truth, (extra if isinstance(extra, dict) else {}) | messages)
-            return compute_score(**_accepted(compute_score, dict(zip(_VERL, values, strict=True))))
-
-        results = awaited([call(row) for row in range(len(transcript))])
-        details = [result if isinstance(result, dict) else {"score": result} for result in results]
-        for key in dict.fromkeys(key for detail in details for key in detail if key != "score"):
-            others["log_extra"](key, [detail.get(key) for detail in details], also_metric=True)
-        return [detail.get("score", detail) for detail in details]
-
-    return reward
-
-
 def load_rewards(specs: Collection[RewardSpec]) -> list[Reward]:
     rewards: list[Reward] = []
     for spec in specs:
         name, function, weight = _load(spec)
-        if "solution_str" in inspect.signature(function).parameters:
-            function = _from_verl(name, function)
         if any(reward.name == name for reward in rewards):
             name = f"{name}_{len(rewards) + 1}"
         rewards.append(Reward(name, function, weight))

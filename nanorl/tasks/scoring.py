@@ -9,11 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from nanorl.collect import Attempt, Collector
+from nanorl.pretrained.tokenizer import Prompt, as_messages
 from nanorl.support.console import UserError, brief, note, speaks, warn
 from nanorl.tasks import latex
 from nanorl.tasks.answers import fault_of
 from nanorl.tasks.built_in_rewards import answer, retool
 from nanorl.tasks.problems import Problem
+from nanorl.tasks.reward_arguments import Arguments
 from nanorl.tasks.rewards import Reward, RewardSpec, load_rewards
 from nanorl.tasks.settings import TaskSettings
 
@@ -23,6 +25,7 @@ class Scorer:
     rewards: list[Reward]
     columns: list[str]  # of all the data, so that a reward gets the same arguments in every batch
     progress: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=0))
+    form: str = "auto"  # of the prompts and completions that the user's functions get: --reward-input
 
     @staticmethod
     def of(
@@ -48,7 +51,12 @@ class Scorer:
             _report_faulty_gold(problems)
         for reward in rewards:
             reward.check_arguments({*columns, "answer"} if has_gold else columns)
-        return Scorer(rewards, columns)
+        return Scorer(rewards, columns, form=settings.reward_input)
+
+    @property
+    def pays_for_right_answers(self) -> bool:
+        """Whether our answer check is one of the rewards. If not, it says nothing about what the user wants."""
+        return any(reward.function is answer and reward.weight > 0 for reward in self.rewards)
 
     def call_rewards(self, attempts: list[Attempt], collector: Collector) -> list[tuple[Reward, list[float | None]]]:
         """Each reward, with its value for each attempt. Every attempt is also checked against its gold answer."""
@@ -57,7 +65,7 @@ class Scorer:
         for attempt in attempts:
             attempt.last_turn = _last_turn(attempt, collector)
         arguments = self._arguments(attempts, collector)
-        correct = answer(arguments["last_turn"], arguments["gold"], arguments["finished"])
+        correct = answer(arguments.ours["last_turn"], arguments.ours["gold"], arguments.ours["finished"])
         for attempt, verdict in zip(attempts, correct, strict=True):
             attempt.correct = verdict
         results = []
@@ -65,14 +73,13 @@ class Scorer:
             if reward.function is answer:
                 results.append((reward, correct))
             else:
-                results.append((reward, reward(arguments, [attempt.question.problem.place for attempt in attempts])))
+                results.append((reward, reward(arguments)))
         return results
 
-    def _arguments(self, attempts: list[Attempt], collector: Collector) -> dict[str, Any]:
+    def _arguments(self, attempts: list[Attempt], collector: Collector) -> Arguments:
         problems = [attempt.question.problem for attempt in attempts]
-        return {
+        ours: dict[str, Any] = {
             "answer": [problem.answer for problem in problems],
-            **{name: [problem.columns.get(name) for problem in problems] for name in self.columns},
             "prompts": [problem.prompt for problem in problems],
             "completions": [completion_of(attempt, collector) for attempt in attempts],
             "transcript": [attempt.text for attempt in attempts],
@@ -86,12 +93,28 @@ class Scorer:
             "log_metric": functools.partial(_log_metric, attempts),
             "log_extra": functools.partial(_log_extra, attempts),
         }
+        reshaped = {"prompts": ours["prompts"], "completions": ours["completions"]}
+        if self.form == "text":
+            reshaped["prompts"] = [_as_text(problem.prompt) for problem in problems]
+            reshaped["completions"] = ours["transcript"]
+        elif self.form == "messages":
+            reshaped["prompts"] = [as_messages(problem.prompt) for problem in problems]
+            reshaped["completions"] = [_as_messages(attempt, collector) for attempt in attempts]
+        columns = {name: [problem.columns.get(name) for problem in problems] for name in self.columns}
+        return Arguments(ours, reshaped, columns, origins=[problem.place for problem in problems])
 
 
 def completion_of(attempt: Attempt, collector: Collector) -> Any:
     """As in TRL: text for a text prompt, and messages for messages."""
-    if isinstance(attempt.question.problem.prompt, str):
-        return attempt.text
+    return attempt.text if isinstance(attempt.question.problem.prompt, str) else _as_messages(attempt, collector)
+
+
+def _as_text(prompt: Prompt) -> str:
+    """Without the system message, which a text prompt does not hold either."""
+    return "\n\n".join(message["content"] for message in as_messages(prompt) if message["role"] != "system")
+
+
+def _as_messages(attempt: Attempt, collector: Collector) -> list[dict[str, Any]]:
     messages = None
     if collector.toolbox and attempt.calls:
         messages = collector.toolbox.messages(attempt.episode, attempt.calls)

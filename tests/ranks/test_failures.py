@@ -9,8 +9,10 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
 
 from nanorl.run import checkpoints
+from tests.hanging import signal_once_it_hangs
 from tests.support import (
     QUICK,
     REWARDS,
@@ -23,6 +25,7 @@ from tests.support import (
     run,
     torchrun,
     train,
+    weights,
 )
 
 SETTINGS = QUICK | {"reward": [QUICK["reward"], f"{REWARDS}:sabotage"], "steps": 6, "save_every": 2, "adam_eps": 1e-5}
@@ -91,6 +94,20 @@ def test_if_one_ranks_loss_is_nan_no_rank_steps(model, tmp_path):
     said = fail(model, tmp_path, algo=ROOT / "tests" / "ranks" / "nan_on_rank_1.py", steps=50)
     assert said.count("not finite for 5 steps") == 1 and newest(tmp_path) == "step-2"
     assert [row["updates"] for row in metrics(tmp_path)[1:]] == [4, 4, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("way", ["sleeps", "swallows_everything"])
+def test_sigterm_saves_while_only_one_rank_hangs(way, model, unbroken, tmp_path):
+    reward = [QUICK["reward"], f"{ROOT}/tests/hanging.py:{way}"]
+    command = [*torchrun(2), "train.py", *flags(**SETTINGS | {"reward": reward}, model=model, out=tmp_path)]
+    _, said = signal_once_it_hangs(command, signal.SIGTERM, rank="1")
+    assert f"in the reward {way}" in said and newest(tmp_path) == "step-3"
+    torch.testing.assert_close(weights(resume(tmp_path)), weights(unbroken), atol=2e-4, rtol=0)
+
+
+def test_a_dead_critic_stops_every_rank_and_nothing_is_saved(model, tmp_path):
+    assert fail(model, tmp_path, algo="ppo", critic_lr=1e30).count("critic's weights have overflowed") == 1
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_users_mistake_is_told_once(model, tmp_path):

@@ -1,0 +1,117 @@
+"""What --resume checks before it changes anything: that this is the same run, and that no result is at stake."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nanorl.run import checkpoints, run_folder
+from nanorl.run.algorithms import files_of
+from nanorl.run.config import Config, values_of
+from nanorl.run.inputs import Inputs
+from nanorl.run.saved_settings import described, paths_in
+from nanorl.support.console import UserError, flag, warn
+from nanorl.support.files import checksum
+from nanorl.support.user_code import files_behind, source_files
+from nanorl.tasks import rewards
+
+_MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja", "model*.safetensors")
+
+
+def fingerprints(inputs: Inputs) -> dict[str, Any]:
+    """Of what may never change within a run."""
+    found = {"data": inputs.data_fingerprint(), "model": inputs.config.model and inputs.pretrained.fingerprint()}
+    judges = rewards.reward_models(inputs.collector.scorer.rewards)
+    if judges:
+        found["reward model"] = sum(judge.source.fingerprint() for judge in judges)
+    return found
+
+
+def checksums(inputs: Inputs) -> dict[str, Any]:
+    """Of the user's code, recipe and models, by path. They tell a file that has moved from one that differs."""
+    config = inputs.config
+    files = _code_files(config) + paths_in("recipe", config.recipe)
+    found: dict[str, Any] = {file: checksum(Path(file)) for file in files if Path(file).is_file()}
+    models = {config.model: inputs.pretrained, config.critic: inputs.critic}
+    for judge in rewards.reward_models(inputs.collector.scorer.rewards):
+        models[judge.name] = judge.source
+    for name, model in models.items():
+        if name and model:
+            found[name] = {file.name: checksum(file) for kind in _MODEL_FILES for file in model.folder.glob(kind)}
+    return found
+
+
+def _code_files(config: Config) -> list[str]:
+    sources = paths_in("algo", described(config.algo))  # files and modules
+    functions = []
+    for reward in config.reward:
+        if isinstance(reward, str):
+            source, function, _ = rewards.parse(reward)
+            sources.append(source if function else "")
+        else:
+            functions.append(reward[0])
+    for tool in config.tools:
+        if isinstance(tool, str):
+            sources.append(tool.rpartition(":")[0])
+        else:
+            functions.append(tool)
+    return source_files(functions) + [file for source in sources if source for file in files_behind(source)]
+
+
+def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """`saved` is the run's config.json, and `now` is the one that would replace it."""
+    for name, fingerprint in saved["fingerprints"].items():
+        if fingerprint != now["fingerprints"][name]:
+            message = f"the {name} has changed since this run began. Put it back, or start a new run."
+            if name == "data" and "checksums" not in saved:
+                message += (
+                    " If you have not changed it: an older nanorl began this run, and may have read some rows "
+                    "differently. Finish the run with that version, or start a new one."
+                )
+            raise UserError(message)
+
+    checksums_then, checksums_now = saved.get("checksums", {}), now["checksums"]
+    for name, value in values_of(config).items():
+        old_paths = paths_in(name, saved["settings"].get(name))
+        for old, new in zip(old_paths, paths_in(name, described(value)), strict=True):
+            if old == new or new not in checksums_now:  # the data has its fingerprint instead
+                continue
+            if old not in checksums_then:
+                warn(f"this run has no checksum of {old}, so make sure that {new} is the same.")
+            elif checksums_then[old] != checksums_now[new]:
+                raise UserError(
+                    f"{flag(name)} {new} differs from {old}, which this run used. "
+                    "Give a copy of that, or start a new run."
+                )
+
+    algorithm_files = files_of(config.algo)  # they get their warning when the run folder keeps the new version
+    for path, digest in checksums_now.items():
+        if digest != checksums_then.get(path, digest) and path not in algorithm_files:
+            used = "its saved settings" if path == config.recipe else "the new version"
+            warn(f"{path} has changed since this run last used it. The run goes on with {used}.")
+
+
+def starting_point(config: Config, out: Path) -> Path | None:
+    """The checkpoint to go on from, or None for a run that was stopped before it had one."""
+    folder = out / "checkpoints"
+    checkpoint = checkpoints.newest_whole(folder)
+    if checkpoint is None and (checkpoints.saved(folder) or _has_had_a_checkpoint(out)):
+        instead = f", with --model {out} to go on from its model" if run_folder.model_step(out) else ""
+        raise UserError(
+            f"no checkpoint in {folder} is whole, so --resume would have to start again over this run's results. "
+            f"Restore a checkpoint, or start a new run with another --out{instead}."
+        )
+    saved_step = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
+    reached = max(saved_step, run_folder.model_step(out))
+    if reached > config.steps:
+        raise UserError(f"the run has already reached step {reached}, so --steps {config.steps} is too few.")
+    return checkpoint
+
+
+def _has_had_a_checkpoint(out: Path) -> bool:
+    """It has a trained model, or its log goes on after a step that was saved."""
+    save_every = run_folder.saved_config(out)["settings"]["save_every"]
+    rows = list(run_folder.read_log(out / "metrics.jsonl"))
+    for row in rows[:-1]:
+        if save_every and row["step"] % save_every == 0 and row.get("updates"):
+            return True
+    return run_folder.model_step(out) > 0
