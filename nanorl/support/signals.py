@@ -61,13 +61,13 @@ def deferred(last_resort: LastResort | None = None) -> Iterator[None]:
 def _spare_forked_children() -> None:
     """They would inherit our handler, and so outlive the SIGTERM with which a process pool ends its workers."""
 
-    def use_default_handlers() -> None:
+    def drop_our_handlers() -> None:
         for number in _stop_signals():
-            if signal.getsignal(number) is _note:
-                signal.signal(number, signal.SIG_DFL)
+            if signal.getsignal(number) is _note:  # Ctrl-C reaches them too, and must not spoil their results
+                signal.signal(number, signal.SIG_IGN if number == signal.SIGINT else signal.SIG_DFL)
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=use_default_handlers)
+        os.register_at_fork(after_in_child=drop_our_handlers)
 
 
 def stop_if_asked() -> None:

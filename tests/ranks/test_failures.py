@@ -106,7 +106,8 @@ def test_sigterm_saves_while_only_one_rank_hangs(way, model, unbroken, tmp_path)
 
 
 def test_a_dead_critic_stops_every_rank_and_nothing_is_saved(model, tmp_path):
-    assert fail(model, tmp_path, algo="ppo", critic_lr=1e30).count("critic's weights have overflowed") == 1
+    said = fail(model, tmp_path, algo="ppo", critic_lr=1e30, steps=3)
+    assert said.count("critic's weights have overflowed") == 1
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
