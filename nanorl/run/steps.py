@@ -176,8 +176,7 @@ class Run:
         if stuck:
             self._log()
             raise _diverged(stuck[-1], f"loss or its gradient was not finite for {PATIENCE} steps")
-        all_right = all(attempt.correct for attempt in self.source.attempts)
-        if not (all_right and self.inputs.collector.scorer.pays_for_right_answers):
+        if not self.display.all_right():
             self._finish_step(is_last=True)
             raise TrainingStopped(
                 f"for {PATIENCE} steps, no group had different scores. {self.display.ties()} {AGAINST_TIES}\n"

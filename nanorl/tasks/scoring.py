@@ -53,11 +53,6 @@ class Scorer:
             reward.check_arguments({*columns, "answer"} if has_gold else columns)
         return Scorer(rewards, columns, form=settings.reward_input)
 
-    @property
-    def pays_for_right_answers(self) -> bool:
-        """Whether our answer check is one of the rewards. If not, it says nothing about what the user wants."""
-        return any(reward.function is answer and reward.weight > 0 for reward in self.rewards)
-
     def call_rewards(self, attempts: list[Attempt], collector: Collector) -> list[tuple[Reward, list[float | None]]]:
         """Each reward, with its value for each attempt. Every attempt is also checked against its gold answer."""
         if not attempts:
