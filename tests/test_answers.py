@@ -136,6 +136,7 @@ def either_way(request, monkeypatch):
         ("So 5 is the value of $ab$.", "5"),
         ("Team B 18<|im_end|>", "18"),
         ("It is 50€", "50"),
+        ("She got 312 + 450 = 762 M&Ms.", "762"),
         ("3+4=7\n7*2=14\n14+1=15", "15"),
         ("x = 5, y = 7, z = 12", "12"),
         ("Answer: 3*4 = 12, 12+1 = 13", "13"),

@@ -8,7 +8,7 @@ from nanorl.tasks.notation import CLOSE, MATHS_WORD, OPEN, bare, is_number, spli
 
 _LETTER = "[A-Za-zÀ-ÖØ-öø-ɏ]"
 _SYMBOL = r"[!-~±·¼-¾×÷¹€£¥₹\u0300-\u03ff\u2070-\u209f\u2150-\u215e\u2200-\u230b]"  # ASCII, Greek and maths
-_WORD = rf"(?!{MATHS_WORD}){_LETTER}(?:['’]?{_LETTER})++(?![(^])"  # but not gcd(4) or mn^2
+_WORD = rf"(?!{MATHS_WORD}){_LETTER}(?:['’&]?{_LETTER})++(?![(^])"  # but not gcd(4) or mn^2
 _PROSE = [
     rf"(?:(?<![\w^}}])| ?[-/] ?(?={_LETTER}{{3}})){_WORD}(?:-\w+|(?<=[a-z]{{3}}) -(?= ))*",  # with its hyphens and dash
     r"\b(?:[aAI](?= [\w$])|[A-Z](?= [\d$])|[ap]\.m\b)",  # words of one letter
