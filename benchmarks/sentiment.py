@@ -6,7 +6,6 @@ transformers. The KL is from the first model.
 
 import argparse
 import itertools
-import math
 import sys
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from nanorl.engine.batching import map_rows
 from nanorl.logprobs import token_logprobs
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained
+from nanorl.report.headline import wilson
 from nanorl.sampler import generate
 from nanorl.tasks import sentiment
 
@@ -48,7 +48,8 @@ def main() -> None:
 
     def positive(texts: list[str]) -> str:
         share = sum(verdict["label"] == "POSITIVE" for verdict in judge(texts, batch_size=32)) / len(texts)
-        return f"{share:.1%} ± {196 * math.sqrt(share * (1 - share) / len(texts)):.1f}"
+        low, high = wilson(share, len(texts))
+        return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
 
     print(f"{len(openings)} held-out openings, with 95% intervals\n")
     print("| Model | Positive | With its opening | KL | Distinct word pairs | Tokens | Example |\n" + "|---" * 7 + "|")

@@ -14,7 +14,7 @@ from nanorl.support.files import checksum
 from nanorl.support.user_code import files_behind, source_files
 from nanorl.tasks import rewards
 
-_MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja", "model*.safetensors")
+_MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja")  # the weights are large, and have their fingerprint
 
 
 def fingerprints(inputs: Inputs) -> dict[str, Any]:
