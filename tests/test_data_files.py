@@ -171,7 +171,7 @@ def test_a_begun_answer_is_continued(tmp_path):
     ("content", "prompts", "said"),
     [
         ("café\nnaïve".encode("cp1252"), ["café", "naïve"], "read as Windows-1252. Check line 1"),
-        (b"a\ncaf\xe9\ncaf\xc3\xa9", ["a", "café", "cafÃ©"], "read as Windows-1252. Check line 2"),
+        (b"a\ncaf\xe9\ncaf\xc3\xa9", ["a", "café", "cafÃ©"], "line 2 is not UTF-8, so the whole file"),
         (b"\xef\xbb\xbfa\nb\xff", ["a", "b\ufffd"], "has a damaged character. Check line 2"),
         (b"a\r\nb\r\n\x1a", ["a", "b"], ""),
         (b"\x1b[1ma\x1b[0m", ["\x1b[1ma\x1b[0m"], ""),
@@ -196,7 +196,8 @@ def test_a_cell_that_reads_like_a_column_name_does_not_make_its_row_the_header(t
 
 
 @pytest.mark.parametrize(
-    ("top", "is_doubtful"), [("My sums\n", False), ("My sums,\n,\n", False), ("Saved,Monday\nBy,Ada\n", True)]
+    ("top", "is_doubtful"),
+    [("My sums\n", False), ("# Sums, by Ada\n", False), ("My sums,\n,\n", False), ("Saved,Monday\nBy,Ada\n", True)],
 )
 def test_titles_above_the_header_are_passed_over(top, is_doubtful, tmp_path, capsys):
     assert essence(read(tmp_path, "a.csv", f"{top}question,answer\nQ,7")) == [("Q", "7")]
@@ -208,6 +209,8 @@ def test_a_stray_quote_that_joins_rows_is_reported_and_a_cell_with_line_breaks_i
     assert "a quote joins lines 2 to 4 of openq.tsv" in capsys.readouterr().err
     read(tmp_path, "a.csv", 'question,answer\n"Hello,1\nA 5 inch nail is 5",2')
     assert "a quote joins lines 2 to 3" in capsys.readouterr().err
+    read(tmp_path, "a.csv", 'question,answer\n"Hello,1\nb, c and d,2\nsay bye",3')
+    assert "a quote joins lines 2 to 4" in capsys.readouterr().err
     assert essence(read(tmp_path, "a.tsv", 'question\tanswer\n"two\nlines"\t1')) == [("two\nlines", "1")]
     assert not capsys.readouterr().err
 

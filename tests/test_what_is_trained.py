@@ -66,7 +66,7 @@ def trained(models):
 
 def test_answers_that_are_marked_as_bad_are_not_imitated(trained, capsys):
     assert trained("label_false.jsonl") == ["13", "17"]
-    assert "skipped 2 of 4 rows, with a label of false or 0" in capsys.readouterr().err
+    assert "skipped 2 of 4 rows, with a label such as false or 0" in capsys.readouterr().err
     assert trained("weight_zero.jsonl") == trained("weight_zero.jsonl", all_turns=True) == ["5", "9", "13"]
     rows = [{"instruction": "Q", "output": text, "kto_tag": tag} for text, tag in [("bad", "False"), ("good", "True")]]
     assert trained(rows) == ["good"]
@@ -78,10 +78,27 @@ def test_answers_that_are_marked_as_bad_are_not_imitated(trained, capsys):
 
 def test_a_label_that_is_a_class_gets_the_true_reason_and_a_way_to_keep_its_rows(trained, capsys):
     assert trained("class_labels.jsonl") == ["good"] * 3
-    assert re.search("3 of 6 rows, with a label of false or 0.*--label-column none", capsys.readouterr().err)
+    assert re.search("3 of 6 rows, with a label such as false or 0.*--label-column none", capsys.readouterr().err)
     assert len(trained("class_labels.jsonl", label_column="none")) == 6
     assert len(trained("class_labels.jsonl", completion_column="label")) == 6
     assert len(trained([{"prompt": "Q", "completion": "A", "label": number} for number in range(3)])) == 3
+
+
+@pytest.mark.parametrize("labels", [(True, False, ""), (True, False, "n/a"), ("Yes", "No", None), (1.0, -1.0, 1.0)])
+def test_labels_are_read_in_their_usual_spellings_and_despite_a_gap(labels, trained):
+    rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in zip("ABC", labels, strict=True)]
+    assert trained(rows) == ["A", "C"]
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"loss_mask": 0}, {"masked": True}, {"trainable": False}])
+def test_a_message_may_be_marked_as_bad_in_other_ways(mark, trained):
+    assert trained([{"messages": [user("Q"), assistant("good"), user("Sure?"), assistant("bad", **mark)]}]) == ["good"]
+
+
+def test_an_unknown_mark_and_an_empty_answer_are_reported(dry_run):
+    assert "an answer's deleted is ignored" in dry_run([{"messages": [user("Q"), assistant("A", deleted=True)]}])
+    said = dry_run([{"prompt": "Q", "completion": ""}])
+    assert "an answer is empty" in said and "completion (empty in 1 of the rows" in said
 
 
 def test_a_small_file_trains_even_if_the_rows_chosen_for_evaluation_are_all_skipped(models, tmp_path):
@@ -206,14 +223,61 @@ def test_a_completion_that_is_an_object_is_imitated_as_json(trained):
     assert trained([{"prompt": "Q", "output": {"from": "Oslo", "ok": True}}]) == ['{"from": "Oslo", "ok": true}']
 
 
+def test_one_answered_conversation_makes_them_all_conversations(trained, capsys):
+    rows = [{"messages": [user("Q"), assistant("So 1.")], "answer": 1}, *[{"messages": [user("R")], "answer": 2}] * 2]
+    assert trained(rows) == ["So 1."] and "skipped 2 of 3 rows, with no completion" in capsys.readouterr().err
+    assert trained([{"messages": [user("Q"), assistant("A"), user("Thanks")]}]) == ["A"]
+
+
+def test_messages_in_a_table_never_stay_text(dry_run):
+    as_numpy_prints_them = f"[{user('Q')}\n {assistant('A')}]"
+    for cell in (as_numpy_prints_them, "\n" + json.dumps([user("Q"), assistant("A")])):
+        assert "[user]Q<|end|>[assistant]«A<|end|>»" in dry_run([{"messages": cell}])
+    assert "line 1 has a list of messages that is cut off" in dry_run([{"messages": cell[:-9]}], status=2)
+    assert "«[{" in dry_run([{"prompt": "Q", "completion": '[{"role": "engineer", "age": 3}]'}])
+
+
+def test_a_list_of_texts_is_no_completion_and_does_not_stop_rl(dry_run):
+    rows = [{"prompt": "Q", "solution": ["step a", "step b"], "answer": 1}]
+    assert "1 training rows" in dry_run(rows, algo="grpo") and "--completion-column" in dry_run(rows, status=2)
+
+
+def test_tool_calls_in_older_and_empty_forms_are_read(dry_run):
+    call = assistant(None, function_call={"name": "f", "arguments": "{}"})
+    chat = [user("Q"), call, {"role": "function", "content": {"n": 1}}, assistant("A", tool_calls="[]")]
+    assert '"arguments": {}}}]<|end|>[tool]{"n": 1}<|end|>[assistant]«A<|end|>»' in dry_run(
+        [{"messages": chat}], "tools"
+    )
+
+
+@pytest.mark.parametrize("algo", ["grpo", "sft", "reward"])
+def test_a_row_that_the_template_refuses_is_named(algo, models, dry_run, tmp_path):
+    model = shutil.copytree(models["plain"], tmp_path / "model")
+    refusal = "{{ raise_exception('No R') if messages[0].content == 'R' }}"
+    (model / "chat_template.jinja").write_text(refusal + TOOLS)
+    rows = [{"prompt": prompt, "chosen": "A", "rejected": "B", "answer": 1} for prompt in "QR"]
+    said = dry_run(rows, algo=algo, model=model, answer_column="answer", status=2)
+    assert "rows.jsonl line 2: the model's chat template failed: No R" in said
+
+
+def test_a_token_without_an_embedding_is_named(models, dry_run, tmp_path):
+    model = shutil.copytree(models["plain"], tmp_path / "model")
+    (model / "added_tokens.json").write_text('{"<think>": 257}')
+    assert "line 1 has the token '<think>'" in dry_run([{"prompt": "Q", "answer": "<think>"}], model=model, status=2)
+    with pytest.raises(UserError, match="no embedding"):
+        nanorl.load(model).generate(["<think>"])
+
+
 def test_a_backslash_that_was_read_as_an_escape_is_named(dry_run):
     assert r"latex.jsonl line 1: the backslash of \frac, \times, \boxed was read as" in dry_run("latex.jsonl")
     assert r"--system-prompt: the backslash of \boxed" in dry_run("questions.jsonl", recipe=DATA / "boxed.toml")
-    assert "the backslash" not in dry_run([{"prompt": "if x:\n\treturn \\frac\ntext\nnext", "answer": 1}])
+    assert r"the backslash of \to, \ne was" in dry_run([{"prompt": "$x \to 0$, $x \ne 0$", "answer": 1}])
+    assert "the backslash" not in dry_run([{"prompt": "if x:\n\treturn \\frac\ntext\nnext\ne = 1", "answer": 1}])
 
 
 def test_a_prompt_that_has_been_through_the_template_gets_a_warning_that_names_raw(dry_run):
     assert "give --raw" in dry_run("templated.jsonl", algo="grpo")
+    assert "give --raw" in dry_run([{"prompt": "<|im_start|>user\nQ", "answer": 1}], algo="grpo")  # another model's
     assert "--raw." not in dry_run("templated.jsonl", algo="grpo", raw=True) + dry_run("questions.jsonl", algo="grpo")
 
 
@@ -239,6 +303,24 @@ def test_sharegpts_pairs_are_read_and_shown(dry_run):
     assert re.findall(r"\[user\]What is 2 \+ 1\?<\|end\|>\[assistant\]«(.)<\|end\|>»", said) == ["3", "2"]
 
 
+def test_a_prompt_is_joined_to_messages_that_lack_it_or_else_reported(dry_run):
+    system = {"role": "system", "content": "S"}
+    rows = [{"prompt": "Q", "chosen": [system, assistant("A")], "rejected": [system, assistant("B")]}]
+    assert "[system]S<|end|>[user]Q<|end|>[assistant]«A" in dry_run(rows, algo="reward")
+    rows = [{"prompt": "Q", "chosen": [user("R"), assistant("A")], "rejected": [user("R"), assistant("B")]}]
+    assert "the column prompt does not reach the model" in dry_run(rows, algo="reward")
+    rows = [{"prompt": [system, user("Q")], "messages": [user("Q"), assistant("A")]}]
+    assert "[system]S<|end|>[user]Q<|end|>[assistant]«A" in dry_run(rows)
+    rows = [{"prompt": [user("Q")], "completion": [user("R"), assistant("A")]}]
+    assert "the prompt column does not reach the model" in dry_run(rows)
+
+
+def test_column_flags_count_beside_pairs(dry_run):
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "answer": 4}]
+    assert "«B<|end|>»" in dry_run(rows, completion_column="rejected")
+    assert "gold answer: answer" in dry_run(rows, algo="grpo", answer_column="answer")
+
+
 def test_a_pair_keeps_the_fields_of_its_messages(dry_run):
     chosen, rejected = (assistant("5", reasoning_content=text) for text in ("Count.", "Guess."))
     rows = [{"prompt": "Q", "chosen": chosen, "rejected": rejected}]
@@ -246,9 +328,26 @@ def test_a_pair_keeps_the_fields_of_its_messages(dry_run):
     assert "differ only in what does not reach the model" in dry_run(rows, "opens_think", algo="reward", status=2)
 
 
-def test_a_missing_shard_is_named(capsys):
-    load_task(None, str(DATA / "shards_gap"), None)
+@pytest.mark.parametrize("data", [DATA / "shards_gap", sorted((DATA / "shards_gap").rglob("train-*"))])
+def test_a_missing_shard_is_named(data, models, capsys):
+    assert main(["train", "--dry-run", *flags(model=models["chat"], data=data)]) == 0
     assert re.search("1 of the 3 shards .* missing.*: train-00001-of-00003", capsys.readouterr().err)
+
+
+def test_a_path_of_any_name_is_opened_and_never_taken_for_a_prompt(models, tmp_path, capsys):
+    (tmp_path / "folder").mkdir()
+    paths = [tmp_path / "folder", tmp_path / "my rows.jsonl", tmp_path / "ROWS.NDJSON"]
+    for number, file in enumerate([paths[0] / "train.jsonl", *paths[1:]]):
+        write_rows(file, [{"prompt": f"{number}+{other}=", "answer": 1} for other in range(4)])
+    assert nanorl.Config(data=list(map(str, paths))).data == tuple(map(str, paths))
+    assert main(["train", *flags(**QUICK | {"steps": 0}, model=models["plain"], data=paths, out=tmp_path / "run")]) == 0
+    assert "11 training rows" in capsys.readouterr().out
+
+    paths[1].unlink()
+    (tmp_path / "mine.toml").write_text('data = ["folder", "my rows.jsonl"]')
+    for given in ({"data": paths}, {"recipe": tmp_path / "mine.toml"}, {"out": tmp_path / "run", "resume": True}):
+        assert main(["train", *flags(model=models["plain"], **given)]) == 2
+        assert str(paths[1]) in capsys.readouterr().err
 
 
 def test_data_may_be_repeated_and_each_file_has_its_own_columns(models, tmp_path, capsys, monkeypatch):
@@ -275,3 +374,12 @@ def test_a_column_in_braces_that_is_not_filled_in_gets_a_warning(capsys):
     template = r'{question} {{ choices }} {choices[0]} \boxed{answer} {{"answer": 1}}'
     read_problems(DATA / "choices.jsonl", TaskSettings(prompt_template=template))
     assert re.findall(r"template: (.*) stays as text", capsys.readouterr().err) == ["{{ choices }}", "{choices[0]}"]
+
+
+def test_an_empty_cell_fills_a_field_with_nothing_and_is_counted(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,my-notes\nQ,N\nR,\n")
+    settings = TaskSettings(prompt_template="{prompt}/{my_notes}/{my-notes}")
+    task = load_task(None, str(tmp_path / "a.csv"), None, hold_out=False, settings=settings)
+    assert [problem.prompt for problem in task.held_out] == ["Q/N/{my-notes}", "R//{my-notes}"]
+    said = capsys.readouterr().err
+    assert "my_notes (empty in 1 of the rows, first in a.csv line 3)" in said and "write {my_notes}" in said

@@ -31,7 +31,7 @@ def fill(source: str, variables: dict[str, Any]) -> str:
     try:
         return _compiled(source).render(variables)
     except (jinja2.TemplateError, TypeError) as error:
-        raise UserError(f"the model's chat template failed: {error}. --raw goes without it.") from None
+        raise UserError(f"the model's chat template failed: {error}. Change the messages, or give --raw.") from None
 
 
 @functools.cache

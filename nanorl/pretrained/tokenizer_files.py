@@ -9,6 +9,7 @@ from nanorl.support.console import UserError
 from nanorl.support.files import read_json
 
 _TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_IN_ORDER = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     """Such as eos_token. A chat template may use each of them."""
-    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    named = {name: settings.get(name) for name in [*_IN_ORDER, *settings] if name.endswith("_token")}
     return {name: _content(token) for name, token in named.items() if isinstance(token, str | dict)}
 
 

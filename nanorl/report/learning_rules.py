@@ -218,10 +218,11 @@ def kl(log: Log) -> Findings:
     if values:
         now, before = median(values[-3:]), median(values[-23:-3] or values)
         if now > 1 or (len(values) > 23 and now > max(0.2, 10 * before)):
-            evidence = f"The KL to the starting model has reached {number(now)} nats a token, from {number(values[0])}."
+            first, peak = number(values[0]), number(max(values[-3:]))
+            evidence = f"The KL to the starting model has reached {peak} nats a token, from {first}."
             yield Finding("kl_blow_up", if_settled(log, "kl"), evidence, advice, "07_kl")
     elif sums and median(sums[-3:]) > 50:
-        now = median(sums[-3:])
+        now = max(sums[-3:])
         evidence = (
             f"The KL to the starting model, summed over an answer, has reached {number(now)} nats, from "
             f"{number(sums[0])}. That is over 1 nat a token, assuming that answers are under {now:,.0f} tokens long."

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from nanorl.support.settings import Texts
 from nanorl.tasks import rewards
 from nanorl.tasks.python_rows import paths_of
 
@@ -16,7 +17,7 @@ def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
         elif name == "tools":
             result[name] = tuple(_tool(spec, base) if isinstance(spec, str) else spec for spec in value)
         elif name in ("data", "eval_data") and len(paths_of(value)) > 1:
-            result[name] = tuple(_full(path, base) for path in value)
+            result[name] = Texts(_full(path, base) for path in value)
         elif isinstance(value, str):
             result[name] = _single(name, value, base)
     return result

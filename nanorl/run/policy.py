@@ -135,7 +135,8 @@ def pose(
             "Shorten it, or lower --max-new-tokens."
         )
     collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
-    return collector, encode(problems, collector.tokenizer, raw=settings.raw, limit=longest)
+    questions = encode(problems, collector.tokenizer, raw=settings.raw, limit=longest)
+    return collector, setup.within_vocabulary(questions, collector.tokenizer, pretrained.arch)
 
 
 def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:

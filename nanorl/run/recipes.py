@@ -8,7 +8,7 @@ from nanorl.losses import Algorithm
 from nanorl.run.algorithms import load_algorithm, unused_settings
 from nanorl.run.paths import with_full_paths
 from nanorl.support.console import UserError, flag
-from nanorl.support.settings import checked
+from nanorl.support.settings import checked_as_flags
 from nanorl.support.text import decode
 
 _FOLDER = Path(__file__).parents[1] / "recipes"
@@ -50,7 +50,7 @@ def _values(settings: Any, path: Path, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked_table(settings: Any, table: dict[str, Any], path: Path) -> dict[str, Any]:
-    values = checked(settings, {key.replace("-", "_"): value for key, value in table.items()})
+    values = checked_as_flags(settings, {key.replace("-", "_"): value for key, value in table.items()})
     return with_full_paths(values, path.parent)
 
 

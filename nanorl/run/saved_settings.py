@@ -14,7 +14,7 @@ from nanorl.losses import Algorithm
 from nanorl.run.recipes import read_recipe
 from nanorl.run.run_folder import saved_config
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import as_items, checked, declared_settings, defaults_of
+from nanorl.support.settings import as_items, checked_as_flags, declared_settings, defaults_of
 from nanorl.support.user_code import name_of
 from nanorl.tasks.python_rows import PythonRows
 
@@ -103,7 +103,7 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
         if name in objects:
             saved[name] = tuple(value) if isinstance(value, list) else value
         else:
-            saved |= checked(settings, {name: value})
+            saved |= checked_as_flags(settings, {name: value})
     if "set" in given:
         given = given | {"set": declared_settings(saved["set"], given["set"])}
 

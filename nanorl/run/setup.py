@@ -67,7 +67,7 @@ def make_questions(
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room for a prompt: the model reads {arch.context}.")
     limit = min(max_prompt_tokens, arch.context - new_tokens)
     if algorithm and algorithm.source == "pairs":
-        return encode_pairs(
+        questions = encode_pairs(
             problems,
             tokenizer,
             raw=raw,
@@ -76,10 +76,11 @@ def make_questions(
             for_policy=not algorithm.scalar_head,
             name=name,
         )
+        return within_vocabulary(questions, tokenizer, arch)
     imitates = algorithm is not None and algorithm.source == "demonstrations"
     if all_turns and not imitates:
         warn("--all-turns does nothing here: it is for SFT.")
-    return encode(
+    questions = encode(
         problems,
         tokenizer,
         raw=raw,
@@ -89,6 +90,19 @@ def make_questions(
         all_turns=all_turns,
         name=name,
     )
+    return within_vocabulary(questions, tokenizer, arch)
+
+
+def within_vocabulary(questions: list[Question], tokenizer: Tokenizer, arch: Architecture) -> list[Question]:
+    """A token may have been added to the tokenizer, and not to the model."""
+    for question in questions:
+        highest = max([*question.prompt, *question.demonstration, *(question.rejected or [])])
+        if highest >= arch.vocab:
+            raise UserError(
+                f"{question.problem.place} has the token {tokenizer.decode([highest], special=True)!r}, but the model "
+                "has no embedding for it. Add one with resize_token_embeddings in transformers."
+            )
+    return questions
 
 
 def limit_rows(

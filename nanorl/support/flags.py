@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import checked, default_of, kinds_of, unknown_setting
+from nanorl.support.settings import checked_as_flags, default_of, kinds_of, unknown_setting
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +41,7 @@ def parse_flags(
         positionals += unknown
     elif unknown:
         raise UserError(f"unexpected argument {brief(unknown[0])}. Put quotes around text that has spaces in it.")
-    return checked(settings, vars(given))
+    return checked_as_flags(settings, vars(given))
 
 
 def _options(field: "dataclasses.Field[Any]", kind: Any, is_positional: bool) -> dict[str, Any]:

@@ -77,6 +77,16 @@ def checked(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+class Texts(tuple[str, ...]):
+    """The values of a repeated flag. As data they are always paths, where a list from Python may hold prompts."""
+
+
+def checked_as_flags(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """For values from the command line, a recipe or config.json."""
+    lists = {name: Texts(value) for name, value in values.items() if isinstance(value, list)}
+    return checked(settings, {**values, **lists})
+
+
 def _check_limits(name: str, value: Any, metadata: Mapping[str, Any]) -> None:
     for limit, (holds, words) in _LIMITS.items():
         if limit in metadata and not holds(value, metadata[limit]):

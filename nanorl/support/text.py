@@ -17,7 +17,10 @@ def decode(content: bytes, name: str) -> str:
     encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
     text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     if encoding in _GUESSES:
-        _warn_of(r"[^\x00-\x7f]", text, f"{name} is not UTF-8, so it is read as {_GUESSES[encoding]}.")
+        # One stray byte changes how every line is read, so say where it is.
+        stray = content.decode("utf-8", errors="replace").partition("\ufffd")[0].count("\n") + 1
+        message = f"{name} line {stray} is not UTF-8, so the whole file is read as {_GUESSES[encoding]}."
+        _warn_of(r"[^\x00-\x7f]", text, message)
     else:
         _warn_of("\ufffd", text, f"{name} has a damaged character.")
     return text

@@ -18,7 +18,6 @@ _GENERATED = {
     "word-problems": generated.word_problems,
     "calculator": generated.long_sums,
 }
-_HELD_OUT = ["test", "validation", "valid", "val", "dev"]
 PREFERENCES = {"sentiment": sentiment.load, "tldr": tldr.load}  # each has pairs, and prompts with demonstrations
 NEEDS_A_REWARD_MODEL = (
     "has no gold answers. Train a reward model with --algo reward, and give its folder to --reward. "
@@ -90,7 +89,10 @@ def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings)
     if isinstance(data, PythonRows):
         return as_problems(numbered(data, role), role, settings, show=True)
     problems = []
-    for path in map(Path, paths_of(data)):
+    paths = [Path(path) for path in paths_of(data)]
+    if len(paths) > 1:  # one shard alone is a deliberate sample
+        folders.warn_of_missing_shards(paths)
+    for path in paths:
         splits = folders.TRAIN if role == "data" else folders.HELD_OUT
         files = folders.files_of(path, splits) if path.is_dir() else [path]
         if not files:

@@ -12,7 +12,7 @@ Row = tuple[str, dict[str, Any]]  # its origin, such as "train.jsonl line 7", an
 
 def plain_name(column: str) -> str:
     """Column names are compared in this form, so that `Final Answer` is `final_answer`."""
-    return column.strip().lower().replace(" ", "_")
+    return column.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def lookup(cells: Any, name: str | None) -> Any:
@@ -30,12 +30,16 @@ def lookup(cells: Any, name: str | None) -> Any:
 
 
 def parsed(cell: Any) -> Any:
-    """A table holds messages and objects as text: as JSON, or as pandas prints them."""
-    if isinstance(cell, str) and re.match(r"""\[?\s*\{\s*["']\w+["']\s*:""", cell):
-        for parse in (json.loads, ast.literal_eval):
+    """A table holds messages and objects as text: as JSON, or as Python or numpy prints them."""
+    if isinstance(cell, str) and re.match(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""", cell):
+        for parse in (json.loads, _literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
+
+
+def _literal(text: str) -> Any:
+    return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text.strip()))  # numpy prints no comma between items
 
 
 def strings_in(cell: Any) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nanorl.support.console import UserError, one_line, printable
+from nanorl.support.console import UserError, brief, one_line, printable
 from nanorl.tasks import prompt_template
 from nanorl.tasks.cells import Row, lookup, plain_name
 from nanorl.tasks.messages import text_or_messages
@@ -19,7 +19,10 @@ _USUAL = {
 }
 _LABEL = ("label", "kto_tag")
 KNOWN = frozenset({*_USUAL["prompt"], *_USUAL["answer"], *_USUAL["completion"], "chosen", "summaries"})
-_VERDICTS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_VERDICTS = [  # (good, bad), as data sets spell them
+    *[("true", "false"), ("1", "0"), ("1", "-1"), ("yes", "no")],
+    *[("good", "bad"), ("desirable", "undesirable"), ("correct", "incorrect"), ("chosen", "rejected")],
+]
 _SHOWN_AS = {
     "prompt": "prompt",
     "input": "added to the prompt",
@@ -78,8 +81,8 @@ def choose_columns(rows: Sequence[Row], source: str, settings: TaskSettings) -> 
         columns = replace(columns, input=_first_of(["input"], names, rows))
 
     chosen, rejected = _first_of(["chosen"], names, rows), _first_of(["rejected"], names, rows)
-    if chosen and rejected:
-        return Columns(prompt=columns.prompt, input=columns.input, chosen=chosen, rejected=rejected)
+    if chosen and rejected and plain_name(settings.completion_column or "chosen") == "chosen":
+        return Columns(columns.prompt, columns.input, settings.answer_column, chosen=chosen, rejected=rejected)
     if not (columns.prompt or settings.prompt_template):
         raise UserError(f"{source} has no column of prompts. Its columns are {names}. Name one with --prompt-column.")
     if not settings.completion_column:
@@ -90,36 +93,46 @@ def choose_columns(rows: Sequence[Row], source: str, settings: TaskSettings) -> 
 def _with_conversation(columns: Columns, names: list[str], rows: Sequence[Row]) -> Columns:
     """Messages in the prompt's own column come first. Beside a prompt, they stand in for a missing completion."""
     if columns.prompt and not columns.prompt_is("prompt"):  # there, a last answer is one to be continued
-        answered = sum(_ends_with_an_answer(row, columns.prompt) for row in rows)
-        if answered > (len(rows) / 2 if columns.completion or columns.answer else 0):
+        # Beside a completion or an answer, an earlier turn of the assistant's is part of the prompt.
+        turns = slice(-1, None) if columns.completion or columns.answer else slice(None)
+        if any("assistant" in _roles(row, columns.prompt)[turns] for row in rows):
             return replace(columns, conversation=columns.prompt, completion=None)
     other = _first_of(_CONVERSATION, names, rows)
-    if other and other != columns.prompt and not columns.completion:
-        return replace(columns, conversation=other if any(_ends_with_an_answer(row, other) for row in rows) else None)
+    is_free = other and other != columns.prompt and not columns.completion
+    if is_free and any(_roles(row, other)[-1:] == ["assistant"] for row in rows):
+        return replace(columns, conversation=other)
     return columns
 
 
-def _ends_with_an_answer(row: Row, column: str) -> bool:
+def _roles(row: Row, column: str | None) -> list[str]:
     origin, cells = row
     value = text_or_messages(lookup(cells, column), origin)
-    return isinstance(value, list) and value[-1]["role"] == "assistant"
+    return [message["role"] for message in value] if isinstance(value, list) else []
 
 
 def _with_label(columns: Columns, names: list[str], rows: Sequence[Row], settings: TaskSettings) -> Columns:
-    """As in TRL's unpaired preferences. A column with other values than true and false holds classes."""
+    """As in TRL's unpaired preferences. A column with other values than a good and a bad one holds classes."""
     label = columns.label if settings.label_column else _first_of(_LABEL, names, rows)
     if not label:
         return columns
-    others = [origin for origin, row in rows if lookup(row, label) is not None and verdict_of(row, label) is None]
-    if others and settings.label_column:
-        raise UserError(f"--label-column {label} must hold true or false, 1 or 0, and {others[0]} does not.")
+    words = {_word(row, label) for _, row in rows} - {""}
+    holds_verdicts = "false" in words or any(words <= set(pair) for pair in _VERDICTS)
+    if settings.label_column and not holds_verdicts:
+        raise UserError(
+            f"--label-column {label} must hold true or false, or 1 or 0, and it has {brief(sorted(words))}."
+        )
     has_another_role = plain_name(label) in {plain_name(name) for name in vars(columns).values() if name}
     has_completions = columns.completion or columns.conversation or columns.answer
-    return replace(columns, label=label) if has_completions and not (others or has_another_role) else columns
+    return replace(columns, label=label) if has_completions and holds_verdicts and not has_another_role else columns
 
 
-def verdict_of(row: dict[str, Any], label: str | None) -> bool | None:
-    return _VERDICTS.get(str(lookup(row, label)).strip().lower())
+def is_labelled_bad(row: dict[str, Any], label: str | None) -> bool:
+    return _word(row, label) in [bad for _, bad in _VERDICTS]
+
+
+def _word(row: dict[str, Any], label: str | None) -> str:
+    cell = lookup(row, label)
+    return "" if cell is None else str(cell).strip().lower().removesuffix(".0")
 
 
 def _filled_names(rows: Sequence[Row]) -> list[str]:
@@ -157,11 +170,10 @@ def describe(columns: Columns, rows: Sequence[Row], source: str, settings: TaskS
 
     lines = [f"{source} has {len(rows):,} rows. Its columns are read as:"]
     if fields:
-        lines.append(f"  fields of --prompt-template: {', '.join(fields)}")
+        named = [name + (_gaps(rows, name) if _has(rows, name) else "") for name in fields]
+        lines.append(f"  fields of --prompt-template: {', '.join(named)}")
     for role, name in shown.items():
-        empty = [origin for origin, row in rows if lookup(row, name) is None]
-        gaps = f" (empty in {len(empty):,} of the rows, first in {empty[0]})" if empty else ""
-        lines.append(f"  {role}: {name}{gaps}")
+        lines.append(f"  {role}: {name}{_gaps(rows, name)}")
     taken = {plain_name(part) for name in (*shown.values(), *fields, *used) for part in (name, name.partition(".")[0])}
     unused = [name for name in _filled_names(rows) if plain_name(name) not in taken]
     if unused:
@@ -170,3 +182,8 @@ def describe(columns: Columns, rows: Sequence[Row], source: str, settings: TaskS
             "  The model does not see unused columns. --prompt-template can add them, and rewards can read them."
         )
     return "\n".join(printable(one_line(line, 2000)) for line in lines)
+
+
+def _gaps(rows: Sequence[Row], name: str) -> str:
+    empty = [origin for origin, row in rows if lookup(row, name) in (None, "")]
+    return f" (empty in {len(empty):,} of the rows, first in {empty[0]})" if empty else ""

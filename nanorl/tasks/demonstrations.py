@@ -7,13 +7,13 @@ from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
 from nanorl.tasks.cells import strings_in
-from nanorl.tasks.messages import last_question
+from nanorl.tasks.messages import holds_prompt, last_question
 from nanorl.tasks.problems import Problem
 from nanorl.tools.formats import Piece
 from nanorl.tools.toolbox import Toolbox
 
-# Fields in which data sets say whether to train on a message. Of several, the last one in this list counts.
-_MARKS = ("weight", "train", "training", "loss")
+# Fields in which data sets say whether to train on a message -> the value that says yes. Of several, the last counts.
+_MARKS = {"label": 1, "masked": 0, "weight": 1, "train": 1, "training": 1, "trainable": 1, "loss": 1, "loss_mask": 1}
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Imitation:
             return [Question(problem, ids[:1], self.tokenizer.with_stop(ids[1:]))]
         chat = problem.chat()
         examples: list[Question] = []
-        for turn in self._turns(chat, problem):
+        for turn in self._turns(chat):
             posed = _posed(problem, chat, turn.start)
             prompt, pieces = self._encode(problem, posed.prompt, chat[turn.start : turn.stop])
             so_far = examples[-1].prompt + examples[-1].demonstration if examples else []
@@ -50,28 +50,33 @@ class Imitation:
     def used_messages(self, problem: Problem) -> list[Message]:
         """The conversation up to its last trained answer."""
         chat = problem.chat()
-        return chat[: self._trained(chat, problem)[-1] + 1]
+        return chat[: self._trained(chat)[-1] + 1]
 
     def findings(self, problem: Problem) -> list[str]:
-        """A sentence for each part of a conversation that the user may expect to be trained on, and that is not."""
-        chat, findings = problem.conversation, []
-        if not chat:
-            return []
-        if self._trained(chat, problem) != replace(self, all_turns=True)._trained(chat, problem):
+        """A sentence for each way in which the training on this row may not be what the user expects."""
+        chat, findings = problem.chat(), []
+        trained = self._trained(chat)
+        for answer in (chat[index] for index in trained):
+            if not any(text.strip() for text in strings_in([answer["content"], answer.get("tool_calls")])):
+                findings.append("an answer is empty, which teaches the model to stop at once.")
+            for field, value in answer.items():
+                if isinstance(value, int | float) and field not in _MARKS:
+                    findings.append(f"an answer's {field} is ignored. To leave an answer out, give it the weight 0.")
+        if not problem.conversation:
+            return findings
+        if trained != replace(self, all_turns=True)._trained(chat):
             findings.append(
                 "only the last answer is trained, and earlier ones are context. --all-turns trains them all."
             )
         if self.used_messages(problem) != chat:
             findings.append("the last messages are left out, since they are marked as bad or get no good answer.")
-        if isinstance(problem.prompt, str) and not any(problem.prompt.strip() in text for text in strings_in(chat)):
+        if not holds_prompt(chat, problem.prompt):
             findings.append("the prompt column does not reach the model: SFT reads the conversation, which lacks it.")
         return findings
 
-    def _trained(self, chat: list[Message], problem: Problem) -> list[int]:
+    def _trained(self, chat: list[Message]) -> list[int]:
         """The indices of the trained messages: the last answer that is not marked as bad, and any marked as good."""
-        marks = {
-            index: _mark(chat[index], problem) for index in range(1, len(chat)) if chat[index]["role"] == "assistant"
-        }
+        marks = {index: _mark(chat[index]) for index in range(1, len(chat)) if chat[index]["role"] == "assistant"}
         allowed = [index for index in marks if marks[index] is not False]
         if self.all_turns or not allowed:
             return allowed
@@ -80,10 +85,10 @@ class Imitation:
             first = last_question(chat[:first]) + 1
         return [index for index in allowed if marks[index] or index >= first]
 
-    def _turns(self, chat: list[Message], problem: Problem) -> list[range]:
+    def _turns(self, chat: list[Message]) -> list[range]:
         """Each trained message. With tools, those that only tool replies separate are one turn."""
         turns: list[range] = []
-        for index in self._trained(chat, problem):
+        for index in self._trained(chat):
             if turns and self.toolbox and all(message["role"] == "tool" for message in chat[turns[-1].stop : index]):
                 turns[-1] = range(turns[-1].start, index + 1)
             else:
@@ -103,13 +108,13 @@ class Imitation:
         return prompt, [(ids, True)]
 
 
-def _mark(message: Message, problem: Problem) -> bool | None:
+def _mark(message: Message) -> bool | None:
     mark = None
-    for field in _MARKS:
-        if message.get(field) not in (None, 0, 1):
-            raise UserError(f"{problem.place}: a message's {field} must be 0 or 1, not {brief(message[field])}.")
-        if message.get(field) is not None:
-            mark = bool(message[field])
+    for field, yes in _MARKS.items():
+        if message.get(field) in (0, 1):
+            mark = message[field] == yes
+        elif field in message and field != "label":  # a label may also be a class
+            raise UserError(f"a message's {field} must be 0 or 1, not {brief(message[field])}.")
     return mark
 
 

@@ -11,9 +11,9 @@ _LETTERS = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\t": "t", "\n": "n", "\
 # Tabs and line breaks are common in text, so they only count before the rest of a well-known LaTeX command.
 _LOST_BACKSLASH = re.compile(
     r"[\a\x08\f\v][a-z]{2,}"
-    r"|\t(?:imes|heta|riangle|ilde|frac|ext(?:bf|it|rm)?(?=\{))(?![a-z])"
+    r"|\t(?:o|an|au|imes|heta|riangle|ilde|frac|ext(?:bf|it|rm)?(?=\{))(?![a-z])"
     r"|\r(?:ight|ightarrow|ho|angle|floor|ceil)(?![a-z])"
-    r"|\n(?:abla|otin|eq(?= [^=]))(?![a-z])"
+    r"|\n(?:abla|otin|eq(?= [^=]))(?![a-z])|(?<=[\w)}] |.\$)\n[eu](?=[$_^]| [^=])"
 )
 
 

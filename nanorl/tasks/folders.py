@@ -35,4 +35,4 @@ def warn_of_missing_shards(files: Sequence[Path]) -> None:
         missing = [number for number in range(first, first + int(count)) if number not in numbers]
         if missing:
             names = ", ".join(f"{split.name}-{number:0{len(count)}}-of-{count}" for number in missing[:3])
-            warn(f"{len(missing)} of the {int(count)} shards in {split.parent} are missing, with their rows: {names}.")
+            warn(f"{len(missing)} of the {int(count)} shards of {split} are missing from the data: {names}.")

@@ -1,10 +1,11 @@
 """Chat messages, from the forms that data sets use to the one that chat templates expect."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
-from nanorl.pretrained.tokenizer import Message
+from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
 from nanorl.tasks.cells import parsed
 
@@ -17,6 +18,7 @@ _NAMES_OF_ROLES = {
 }
 _ROLES = {name: role for role, names in _NAMES_OF_ROLES.items() for name in names}
 _CALLS = ("function_call", "tool_call")  # the text of such a message is a tool call, as JSON
+_START_OF_A_CHAT = re.compile(rf"""\s*\[\s*\{{(.*?,)?\s*["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.I)
 
 
 def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
@@ -25,6 +27,8 @@ def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
     items = value if isinstance(value, list) else [value]
     if isinstance(cell, list) or (items and all(map(_is_message, items))):
         return [_message(item, origin) for item in items or [None]]
+    if isinstance(value, str) and _START_OF_A_CHAT.match(value):  # as text, it would show the model its answer
+        raise UserError(f"{origin} has a list of messages that is cut off, or is not valid JSON: {brief(cell)}")
     if isinstance(cell, dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     return None if cell is None else str(cell)
@@ -35,22 +39,51 @@ def last_question(chat: list[Message]) -> int:
     return max((index for index, message in enumerate(chat) if message["role"] == "user"), default=-1)
 
 
+def holds_prompt(chat: list[Message], prompt: Prompt) -> bool:
+    texts = [message["content"] for message in chat]
+    return all(any(message["content"].strip() in text for text in texts) for message in as_messages(prompt))
+
+
+def after_prompt(prompt: Prompt, turns: list[Message]) -> list[Message]:
+    """The whole conversation. Many data sets ask the question again in the `turns`, and it must stand only once."""
+    asked = as_messages(prompt)
+    if not prompt or turns[: len(asked)] == asked:
+        return turns
+    if asked[-1] == turns[0]:
+        return asked[:-1] + turns
+    system = turns[:1] if turns[0]["role"] == "system" else []
+    rest = turns[len(system) :]
+    if rest and rest[0]["role"] == asked[-1]["role"] == "user":  # if it is another question, a warning says so
+        return turns
+    return system + asked + rest
+
+
 def _is_message(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    return item.keys() >= {"from", "value"} or ("role" in item and ("content" in item or "tool_calls" in item))
+    return item.keys() >= {"from", "value"} or (
+        "role" in item and bool(item.keys() & {"content", *_CALLS, "tool_calls"})
+    )
 
 
 def _message(item: Any, origin: str) -> Message:
     message = _without_nulls(item) if isinstance(item, dict) else {}
     if "from" in message and "role" not in message:  # ShareGPT's names
         message = {"role": message.pop("from"), "content": message.pop("value", None)} | message
-    name, calls = message.get("role"), message.get("tool_calls", [])
+    name = message.get("role")
+    calls = message.pop("function_call", None) or message.get("tool_calls") or []  # the first is OpenAI's older name
+    if isinstance(calls, str) and calls.strip() in ("[]", "null"):
+        calls = []
     content = message.get("content", "" if calls else None)
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
+    elif isinstance(content, dict | list) and _ROLES.get(str(name).lower()) == "tool":
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if not (isinstance(name, str) and isinstance(content, str)):
-        raise UserError(f'{origin}: expected text, or messages of text like {{"role": "user", "content": "..."}}.')
+        raise UserError(
+            f'{origin}: expected text, or messages of text like {{"role": "user", "content": "..."}}, '
+            f"and not {brief(item)}."
+        )
 
     name = name.strip().lower()
     if name not in _ROLES:

@@ -8,7 +8,7 @@ from nanorl.pretrained.tokenizer import Message, Prompt, as_answer
 from nanorl.support.console import UserError
 from nanorl.tasks.cells import lookup
 from nanorl.tasks.columns import Columns
-from nanorl.tasks.messages import text_or_messages
+from nanorl.tasks.messages import after_prompt, text_or_messages
 from nanorl.tasks.problems import Problem
 
 OPENAI_COLUMNS = ("subreddit", "title", "post", "summary", "reference")
@@ -75,12 +75,10 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
 
 
 def _whole_prompt(prompt: Prompt | None, before: list[Message], chosen: Message) -> Prompt:
-    """The messages `before` the two answers are the whole prompt, unless the prompt's own messages lead up to them."""
-    if not isinstance(prompt, list):
-        return before or prompt or ""
-    if prompt[-1] == chosen:
+    """With the messages that stand `before` both answers. A prompt's messages may end with the chosen one."""
+    if isinstance(prompt, list) and prompt[-1] == chosen:
         prompt = prompt[:-1]
-    return before if before[: len(prompt)] == prompt else prompt + before
+    return after_prompt(prompt or "", before) if before else prompt or ""
 
 
 def _shared_text(chosen: str, rejected: str) -> str:

@@ -8,7 +8,7 @@ from nanorl.pretrained.tokenizer import Message, as_answer, as_messages
 from nanorl.support.console import warn
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.reward_model import shared_length
-from nanorl.tasks.row_report import RowReport
+from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival
 
 
@@ -32,7 +32,8 @@ def encode_pairs(
     for problem in problems:
         whole = problem.pair or (as_answer(problem.demonstration or ""), as_answer(problem.rejected or ""))
         answers = tuple(_shortened(answer, tokenizer, completion_limit) for answer in whole)
-        chosen, rejected = (tokenizer.encode_dialogue(problem.prompt, answer, raw) for answer in answers)
+        with naming(problem):
+            chosen, rejected = (tokenizer.encode_dialogue(problem.prompt, answer, raw) for answer in answers)
         shared = shared_length([chosen, rejected])
         if problem.rejected is None:
             fault = "no chosen and rejected answers"

@@ -28,9 +28,10 @@ def check(template: str, columns: Collection[str]) -> None:
         )
     names = {"prompt", *map(plain_name, columns)}
     plain_text = _PARTS.sub(_without_fields, template)
-    for braced in re.finditer(r"\{+\s*(\w+)[^{}]*\}+", plain_text):
+    for braced in re.finditer(r"\{+\s*([\w-]+)[^{}]*\}+", plain_text):
         if plain_name(braced[1]) in names:
-            warn(f"--prompt-template: {braced[0]} stays as text. To fill in that column, write {{{braced[1]}}}.")
+            field = braced[1].replace("-", "_")
+            warn(f"--prompt-template: {braced[0]} stays as text. To fill in that column, write {{{field}}}.")
 
 
 def _without_fields(part: re.Match[str]) -> str:
@@ -45,6 +46,8 @@ def apply(template: str, prompt: Prompt, columns: dict[str, Any], origin: str) -
         if not part[1]:
             return part[0][0] if part[0] in ("{{", "}}") else part[0]
         value = lookup(values, part[1])
+        if value is None and plain_name(part[1]) in map(plain_name, columns.keys() - {"gold"}):
+            return ""  # an empty cell. The reading of the file counts them.
         if value is None:
             raise UserError(
                 f"--prompt-template has {part[0]}, which {origin or 'the task'} lacks. Its columns are "

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nanorl.support.console import UserError, brief
-from nanorl.support.settings import path_text
+from nanorl.support.settings import Texts, path_text
 from nanorl.tasks.rows import SUFFIXES
 
 _WANTED = "a file's path, or an iterable of rows such as a list of dicts"
@@ -48,8 +48,8 @@ def path_or_rows(name: str, value: Any) -> "Data":
     items = list(value)
     if not items:
         raise UserError(f"{name} has no rows. If it is a generator, it may have been used up.")
-    if all(_names_a_file(item) for item in items):
-        paths = tuple(path_text(name, item) for item in (sorted(items) if isinstance(value, set) else items))
+    if isinstance(value, Texts) or all(_names_a_file(item) for item in items):
+        paths = Texts(path_text(name, item) for item in (sorted(items) if isinstance(value, set) else items))
         return paths[0] if len(paths) == 1 else paths
     rows = [as_row(item, f"{name} row {number}") for number, item in enumerate(items, 1)]
     if isinstance(value, set | frozenset):  # its order differs from one process to the next
@@ -75,5 +75,6 @@ def _plain(value: Any) -> Any:
 
 def _names_a_file(item: Any) -> bool:
     if isinstance(item, str):
-        return item.removesuffix(".gz").endswith(SUFFIXES) and " " not in item
+        has_a_suffix = item.lower().removesuffix(".gz").endswith(SUFFIXES) and " " not in item
+        return has_a_suffix or os.path.exists(item)  # noqa: PTH110 (Path.exists fails on a long prompt)
     return isinstance(item, os.PathLike)

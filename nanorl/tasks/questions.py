@@ -10,10 +10,11 @@ from dataclasses import replace
 from nanorl.collect import Question
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import as_messages
+from nanorl.support.console import UserError
 from nanorl.tasks.demonstrations import Imitation
 from nanorl.tasks.messages import last_question
 from nanorl.tasks.problems import Problem
-from nanorl.tasks.row_report import RowReport
+from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival
 from nanorl.tools.toolbox import Toolbox
 
@@ -45,7 +46,13 @@ def encode(
 def _prompts(
     problems: Sequence[Problem], tokenizer: Tokenizer, raw: bool, limit: int, report: RowReport
 ) -> list[Question]:
-    prompts = tokenizer.encode_prompts([(problem.prompt, raw or problem.raw) for problem in problems])
+    try:
+        prompts = tokenizer.encode_prompts([(problem.prompt, raw or problem.raw) for problem in problems])
+    except UserError:  # the template refuses one of them, so find out which
+        for problem in problems:
+            with naming(problem):
+                tokenizer.encode_prompt(problem.prompt, raw or problem.raw)
+        raise
     survival = Survival(tokenizer, functools.partial(tokenizer.encode_prompt, raw=raw), raw)
     questions = []
     for problem, prompt in zip(problems, prompts, strict=True):
@@ -78,7 +85,8 @@ def _examples(
     survival = Survival(imitation.tokenizer, imitation.all_tokens, imitation.raw)
     questions = []
     for problem in problems:
-        examples = imitation.examples(problem)
+        with naming(problem):
+            examples = imitation.examples(problem)
         fault = _example_fault(problem, examples, limit, completion_limit)
         if fault:
             report.skip(problem, fault)
@@ -91,11 +99,11 @@ def _examples(
 
 def _example_fault(problem: Problem, examples: list[Question], limit: int, completion_limit: int) -> str | None:
     if problem.labelled_bad:
-        return "a label of false or 0, which marks a bad completion (if it is a class, give --label-column none)"
-    if not examples and problem.conversation:
+        return "a label such as false or 0, which marks a bad completion (if it is a class, give --label-column none)"
+    if not examples and any(message["role"] == "assistant" for message in problem.chat()):
         return "no answer to imitate: each is marked as bad, or is a tool call that the model's prompts cannot show"
     if not examples:
-        return "no completion or answer column to imitate"
+        return "no completion to imitate (--completion-column names another column)"
     for example in examples:
         fault = _prompt_fault(example.prompt, limit)
         if fault:

@@ -10,9 +10,9 @@ from nanorl.support.console import UserError, note, warn
 from nanorl.tasks import prompt_template
 from nanorl.tasks.answers import gold_of
 from nanorl.tasks.cells import Row, lookup, plain_name
-from nanorl.tasks.columns import KNOWN, Columns, choose_columns, describe, named_by_flags, verdict_of
+from nanorl.tasks.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags
 from nanorl.tasks.escapes import warn_of_lost_backslashes
-from nanorl.tasks.messages import text_or_messages
+from nanorl.tasks.messages import after_prompt, holds_prompt, text_or_messages
 from nanorl.tasks.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, pair_of
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.rows import read_rows
@@ -48,7 +48,24 @@ def as_problems(rows: Sequence[Row], source: str, settings: TaskSettings, show: 
         ]
         note(describe(columns, converted, source, settings, used))
     warn_of_lost_backslashes(converted)
-    return restyled_all([_problem(cells, origin, columns) for origin, cells in converted], settings)
+    problems = [_problem(cells, origin, columns) for origin, cells in converted]
+    if columns.chosen and not columns.prompt_is("messages", "conversations"):
+        _warn_of_unused_prompts(converted, problems, columns.prompt)
+    return restyled_all(problems, settings)
+
+
+def _warn_of_unused_prompts(rows: Sequence[Row], pairs: list[Problem], column: str | None) -> None:
+    """Where the two answers come with a question of their own, that one counts."""
+    places = []
+    for (origin, cells), pair in zip(rows, pairs, strict=True):
+        prompt = text_or_messages(lookup(cells, column), origin)
+        if prompt and pair.pair and not holds_prompt(pair.chat(), prompt):
+            places.append(origin)
+    if places:
+        warn(
+            f"in {len(places):,} of {len(rows):,} rows, the column {column} does not reach the model: chosen and "
+            f"rejected are whole conversations, which lack it. See {places[0]}."
+        )
 
 
 def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
@@ -56,8 +73,10 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
     if isinstance(prompt, str) and lookup(cells, columns.input):
         prompt = f"{prompt}\n\n{lookup(cells, columns.input)}"
     for_rewards = {name: cell for name, cell in cells.items() if name != "prompt"}
+    answer = _answer(lookup(cells, columns.answer))
+    gold = None if answer is None else gold_of(answer) or None
     if columns.chosen:
-        return replace(pair_of(prompt, cells, origin, columns), columns=for_rewards)
+        return replace(pair_of(prompt, cells, origin, columns), answer=gold, columns=for_rewards)
 
     conversation = None
     if columns.conversation:
@@ -67,22 +86,23 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
     if columns.prompt:
         _check_prompt(prompt, cells, origin, columns.prompt)
 
-    answer = _answer(lookup(cells, columns.answer))
-    completion = text_or_messages(lookup(cells, columns.completion), origin) if columns.completion else answer
+    completion = _completion(lookup(cells, columns.completion), origin) if columns.completion else answer
     if isinstance(completion, list):
         conversation = _joined(prompt or "", completion)
     elif columns.conversation and columns.conversation == columns.prompt:
         completion = conversation
+    elif isinstance(conversation, list):
+        conversation = after_prompt(prompt or "", conversation)
     problem = Problem(
         prompt or "",
-        answer=None if answer is None else gold_of(answer) or None,
+        answer=gold,
         demonstration=_last_answer(completion) if isinstance(completion, list) else completion,
         columns=for_rewards,
         origin=origin,
         document=columns.are_documents and isinstance(prompt, str),
         conversation=conversation if isinstance(conversation, list) else None,
     )
-    if verdict_of(cells, columns.label) is False:
+    if is_labelled_bad(cells, columns.label):
         return replace(problem, demonstration=None, conversation=None, labelled_bad=True)
     return problem
 
@@ -115,13 +135,19 @@ def _answer(cell: Any) -> str | None:
     return None if isinstance(cell, list | dict | None) else str(cell)
 
 
+def _completion(cell: Any, origin: str) -> Prompt | None:
+    """Of a list of several texts, we cannot know whether they are steps or alternatives. RL needs none of them."""
+    if isinstance(cell, list) and not any(isinstance(item, dict) for item in cell):
+        return _answer(cell)
+    return text_or_messages(cell, origin)
+
+
 def _joined(prompt: Prompt, completion: list[Message]) -> list[Message]:
-    """The whole conversation. A completion that asks the question again is that already."""
-    asked = as_messages(prompt)
-    if asked[-1]["role"] == "user" and completion[0]["role"] in ("system", "user"):
-        return completion
+    """The whole conversation."""
+    if as_messages(prompt)[-1]["role"] == "user" and completion[0]["role"] in ("system", "user"):
+        return after_prompt(prompt, completion)
     # The user has said where the completion starts, so all its answers are trained.
-    return asked + [{"weight": 1} | turn if turn["role"] == "assistant" else turn for turn in completion]
+    return as_messages(prompt) + [{"weight": 1} | turn if turn["role"] == "assistant" else turn for turn in completion]
 
 
 def restyled_all(problems: list[Problem], settings: TaskSettings) -> list[Problem]:

@@ -1,6 +1,8 @@
 """What happened to the rows of a file on their way to the model, as one warning for each kind of thing."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nanorl.support.console import UserError, warn
 from nanorl.tasks.problems import Problem
@@ -8,6 +10,15 @@ from nanorl.tasks.problems import Problem
 
 class NoRowLeft(UserError):
     """Every row was skipped."""
+
+
+@contextmanager
+def naming(problem: Problem) -> Iterator[None]:
+    """An error in this block says which row it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{problem.place}: {error}") from None
 
 
 class RowReport:

@@ -16,6 +16,9 @@ from nanorl.tasks.cells import strings_in
 Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
 
 _NOT_TEXT = ("role", "name", "type", "id", "tool_call_id")
+_TURN_MARKER = re.compile(
+    r"<[|｜](?:im_start|start_header_id|user|assistant)[|｜]>|\[INST\]|<start_of_turn>", re.IGNORECASE
+)
 
 
 class Survival:
@@ -49,11 +52,14 @@ class Survival:
 
     def _template_text_in(self, chat: list[Message]) -> list[str]:
         spelled = [token for text in strings_in(chat) for token in self._tokenizer.special_tokens_in(text)]
+        markers = [marker for message in chat for marker in _TURN_MARKER.findall(message["content"])]
         ending = self._end_of_a_prompt
         if spelled:
             found = f"a message spells out the special token {spelled[0]}, which stays plain text"
         elif len(ending) > 3 and any(message["content"].rstrip().endswith(ending) for message in chat):
             found = f"a message ends with {ending!r}, which the chat template adds again"
+        elif markers:
+            found = f"a message holds {markers[0]}, with which a chat template starts a turn"
         else:
             return []
         return [f"{found}. If the data has been through a chat template already, give --raw."]

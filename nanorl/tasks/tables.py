@@ -64,12 +64,13 @@ def _header_line(top: list[str], name: str, usual: str, known: Collection[str], 
         if not names or not (delimiter_of(line, known) or _width(line, delimiter) == 1):
             continue
         is_as_wide = [_width(above, delimiter) >= _width(line, delimiter) for above in top[:index]]
-        titles = [above for above, wide in zip(top, is_as_wide, strict=False) if wide and not above.startswith("```")]
+        titles = [above for above, wide in zip(top, is_as_wide, strict=False) if wide and above[:1] not in "`#"]
         if not titles:
             return index
         if len(names) > 1 or names[0] in named or not _width(top[index - 1], delimiter):
             warn(f"{name} line {index + 1} is taken as the header, and the lines above it, {brief(titles)}, as titles.")
             return index
+        warn(f"{name} line {index + 1} is taken as a row. If it is the header, give --prompt-column {names[0]}.")
 
     widths = [max(_width(line, delimiter) for delimiter in usual) for line in top]
     return next(index for index, width in enumerate(widths) if width >= min(2, max(widths)))
@@ -106,7 +107,8 @@ def _records(lines: list[str], start: int, name: str, delimiter: str) -> Iterato
 
 
 def _look_like_rows(lines: list[str], delimiter: str, cells: int) -> bool:
-    return cells > 1 and all(line.count(delimiter) == cells - 1 for line in lines if line.strip())
+    counts = [line.count(delimiter) for line in lines if line.strip()]
+    return cells > 1 and all(counts) and counts[:1] == counts[-1:] == [cells - 1]
 
 
 def _with_decimal_point(cell: str, origin: str) -> str:
