@@ -132,7 +132,7 @@ def test_a_config_of_8100_rows_prints_as_their_number():
 def test_the_settings_of_a_dry_run_can_be_pasted_back_as_flags(settings, model, capsys):
     config = Config(**{name: model if value == "MODEL" else value for name, value in settings.items()})
     nanorl.train(replace(config, dry_run=True))
-    line = capsys.readouterr().out.partition("\nsettings: ")[2].partition("\nthe first prompt")[0]
+    line = capsys.readouterr().out.partition("\nsettings: ")[2].partition("\nthe first ")[0]
     assert Config(**parse_flags(Config, shlex.split(line), program="")) == config
 
 

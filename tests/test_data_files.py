@@ -86,7 +86,7 @@ def test_random_rows_survive_any_format_encoding_and_line_ending(seed, tmp_path,
     if seed == 50:  # short, full of symbols, and without a byte-order mark: chardet takes the wrong byte order
         with pytest.raises(UserError):
             read(tmp_path, f"a.{kind}", content)
-        assert encoding == "utf-16-le" and "it is read as big-endian UTF-16. Check line 1" in capsys.readouterr().err
+        assert encoding == "utf-16-le" and "is read as big-endian UTF-16. Check line 1" in capsys.readouterr().err
         return
     assert essence(read(tmp_path, f"a.{kind}", content)) == [tuple(row.values()) for row in rows]
 

@@ -1,5 +1,6 @@
 """nanorl.load: a model with its tokenizer, to talk to or to train in a loop of your own."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from nanorl.run.models import with_scalar_head
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
+from nanorl.tasks.cells import Row
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import as_row
 from nanorl.tasks.questions import encode
@@ -75,7 +77,9 @@ class Policy:
         rows = _prompt_rows(prompts)
         if not rows:
             return []
-        problems = as_problems(numbered(rows, "prompts"), "prompts", chosen)
+        problems = []
+        for _, alike in itertools.groupby(numbered(rows, "prompts"), key=_columns_of):  # they need not share columns
+            problems += as_problems(list(alike), "prompts", chosen)
         collector, questions = pose(problems, self._pretrained, chosen, Scorer([], []))
         setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
         # The first prompt gets the seed itself, as in sample.py.
@@ -137,6 +141,11 @@ def pose(
     collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
     questions = encode(problems, collector.tokenizer, raw=settings.raw, limit=longest)
     return collector, setup.within_vocabulary(questions, collector.tokenizer, pretrained.arch)
+
+
+def _columns_of(row: Row) -> set[str]:
+    _, cells = row
+    return set(cells)
 
 
 def _prompt_rows(prompts: Any) -> list[dict[str, Any]]:

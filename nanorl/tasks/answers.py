@@ -117,7 +117,7 @@ def _answers(response: str, gold: str) -> list[str]:
     *before, last = _MARKER.split(normalise(response))
     if before:
         line = re.sub(r"^(?:\s|\*(?!\S+\*)|\$\$|\\\[)+", "", last).partition("\n")[0]
-        return _in_text(line, gold, marked=True)
+        return _in_text(line, gold, marked=True) if bare(line) else []
     return _in_text(last, gold, marked=False)
 
 
