@@ -1,6 +1,7 @@
 """Whatever the user's code does, the run goes on, or its last whole step is saved. And ordinary code runs."""
 
 import asyncio
+import io
 import multiprocessing
 import os
 import signal
@@ -11,9 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import nanorl
 from nanorl import TrainingStopped, UserError
 from nanorl.run.cli import main
 from nanorl.support.user_code import import_function
+from nanorl.tools import functions
+from nanorl.tools.functions import Call
 from tests.hanging import signal_once_it_hangs
 from tests.rewards import odd_share
 from tests.support import CASES, QUICK, ROOT, assert_identical_runs, flags, metrics, run, torchrun, train
@@ -156,3 +160,66 @@ def test_files_with_one_name_or_a_standard_name_stay_apart_even_in_a_spawned_pro
 def test_a_file_without_relative_imports_does_not_run_the_package_around_it(tmp_path):
     write(tmp_path / "__init__.py", "import a_library_that_is_not_installed")
     assert import_function(str(write(tmp_path / "score.py", "def f():\n    return 1")), "f")() == 1
+
+
+@on_posix
+def test_a_score_that_a_signal_may_have_spoiled_is_never_trained_on(model, tmp_path):
+    def spoiled(completion_ids, trainer_state):
+        if trainer_state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGINT)  # which would also end a test program that this function waits for
+            return [0.0] * len(completion_ids)
+        return odd_share(completion_ids)
+
+    with pytest.raises(TrainingStopped, match="saved as of step 2"):
+        train(model, tmp_path, reward=spoiled, steps=9)
+
+
+@on_posix
+def test_an_alarm_and_a_captured_output_end_with_the_call(model, tmp_path):
+    def careless(completion_ids):
+        assert signal.alarm(600) == 0
+        sys.stdout = sys.stderr = io.StringIO()
+        return odd_share(completion_ids)
+
+    streams = sys.stdout, sys.stderr
+    train(model, tmp_path, reward=careless)
+    assert signal.alarm(0) == 0 and (sys.stdout, sys.stderr) == streams
+
+
+def test_a_file_may_wrap_our_output_anew(model, tmp_path):
+    source = (
+        "import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.detach())\ndef f(prompts): return [1] * len(prompts)"
+    )
+    file = write(tmp_path / "wraps.py", source)
+    done = run(sys.executable, "train.py", *flags(model=model, reward=f"{file}:f", dry_run=True))
+    assert "gives 1.0" in done.stdout
+
+
+def test_a_file_imports_its_own_package_and_is_warned_of_a_hidden_helper(tmp_path, capsys):
+    for name in ("one_package", "other_package"):
+        write(tmp_path / name / "__init__.py", "")
+        write(tmp_path / name / "twin_helper.py", f"NAME = {name!r}")
+        source = f"import twin_helper\nfrom {name}.twin_helper import NAME\ndef f(): return NAME"
+        assert import_function(str(write(tmp_path / name / "r.py", source)), "f")() == name
+        assert ("not the twin_helper.py beside it" in capsys.readouterr().err) == (name == "other_package")
+
+
+def test_a_tool_gets_its_own_arguments_and_its_exception_is_shown_once(capsys):
+    def forgetful(items):
+        items.clear()
+        raise LookupError("no table")
+
+    call = Call(name="forgetful", arguments={"items": [1]})
+    for _ in range(2):
+        assert functions.run({"forgetful": forgetful}, call, 5).arguments == {"items": [1]}
+    assert capsys.readouterr().err.count("the tool forgetful raised LookupError: no table (test_guest.py line") == 1
+
+
+def test_a_reward_in_verls_shape_is_told_when_there_is_no_ground_truth(model, capsys):
+    def compute_score(solution_str, ground_truth):
+        return float(solution_str == ground_truth)
+
+    settings = {"model": model, "data": CASES / "data" / "gold_column.jsonl", "reward": compute_score, "dry_run": True}
+    for answer_column in (None, "gold"):
+        nanorl.train(nanorl.Config(**settings, answer_column=answer_column))
+        assert ("None as every ground truth" in capsys.readouterr().err) == (answer_column is None)

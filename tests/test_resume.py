@@ -75,7 +75,7 @@ def test_dapos_place_in_the_stream_and_bf16_weights_survive(change, model, tmp_p
     assert_identical_runs(resume(tmp_path / "a"), train(out=tmp_path / "b", **settings))
 
 
-@pytest.mark.parametrize(("name", "status", "saved"), [("SIGKILL", -9, 4), ("SIGTERM", 143, 6), ("SIGINT", 130, 6)])
+@pytest.mark.parametrize(("name", "status", "saved"), [("SIGKILL", -9, 4), ("SIGTERM", 143, 5), ("SIGINT", 130, 5)])
 def test_a_run_stopped_by_a_signal(name, status, saved, settings, unbroken, tmp_path, capsys):
     if not hasattr(signal, name):
         pytest.skip(f"this system has no {name}")
@@ -221,11 +221,36 @@ def test_a_project_that_has_moved_resumes_unless_a_file_differs(project, tmp_pat
     assert metrics(resume(moved / "run", steps=3))[-1]["step"] == 3 and "has changed" not in capsys.readouterr().err
 
 
+def test_a_damaged_start_is_noticed_and_can_be_made_again(tmp_path):
+    out = train(None, tmp_path, steps=1, start_steps=2, kl_coef=0.1)
+    weights = out / "start" / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-100] + bytes(100))
+    with pytest.raises(UserError, match="does not match its checksum"):
+        resume(out, steps=2)
+    shutil.rmtree(out / "start")
+    resume(out, steps=2)
+    assert weights.read_bytes() == whole
+
+
+def test_a_helper_that_has_moved_and_changed_is_named(model, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "points.py").write_text("POINTS = 1")
+    (tmp_path / "a" / "r.py").write_text("from .points import POINTS\ndef f(prompts): return [POINTS] * len(prompts)")
+    out = train(model, tmp_path / "run", reward=f"{tmp_path}/a/r.py:f", steps=1)
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    (moved / "points.py").write_text("POINTS = -7")
+    done = run(sys.executable, "train.py", *flags(out=out, resume=True, reward=f"{moved}/r.py:f"))
+    assert f"{moved / 'points.py'} has changed" in done.stderr
+
+
 def test_a_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
     out = shutil.copytree(unbroken, tmp_path / "run")
     assert_identical_runs(resume(out), unbroken)
+    (out / "model" / "README.md").write_text("Mine")
     rows = metrics(resume(out, steps=9, micro_batch_tokens=20, eval_every=0))
     assert rows[:8] == metrics(unbroken) and [row["step"] for row in rows[8:]] == [8, 9]
+    assert (out / "model" / "README.md").read_text() == "Mine"
 
 
 def test_a_stopped_run_that_is_ended_where_it_stands_gets_its_last_evaluation(settings, unbroken, tmp_path):
@@ -238,7 +263,7 @@ def test_ctrl_c_saves_even_if_it_has_ended_the_pipe_that_we_write_to(settings, t
     reader, writer = os.pipe()
     os.close(reader)
     command = [sys.executable, "train.py", *flags(**settings, out=tmp_path)]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"SABOTAGE": "0 3 SIGINT"}, stdout=writer, stderr=writer)
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"SABOTAGE": "0 4 SIGINT"}, stdout=writer, stderr=writer)
     os.close(writer)
     assert (tmp_path / "checkpoints" / "step-3" / "manifest.json").is_file()
 

@@ -222,7 +222,7 @@ def test_a_ruined_model_is_neither_saved_nor_exported(settings, said, model, tmp
 
 def test_a_ruined_model_is_not_saved_when_something_else_stops_the_run(model, tmp_path, monkeypatch):
     monkeypatch.setenv("SABOTAGE", "0 3 raise")
-    with pytest.raises(TrainingStopped, match=r"overflowed(.|\n)*saved as of step 0"):
+    with pytest.raises(TrainingStopped, match=r"overflowed(.|\n)*No checkpoint was saved"):
         train(model, tmp_path, lr=1e39, reward=[QUICK["reward"], f"{REWARDS}:sabotage"])
 
 

@@ -28,6 +28,7 @@ _COMPANIONS = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+_WRITTEN = ("model.safetensors", "model-0")  # how the names of our files of weights begin
 
 
 class Pretrained:
@@ -149,3 +150,7 @@ class Pretrained:
                     target = draft / source.relative_to(self.folder)
                     target.parent.mkdir(exist_ok=True)
                     shutil.copyfile(source, target)
+            for added in folder.glob("*"):  # such as a README that the user has put beside an earlier export
+                if not added.name.startswith(_WRITTEN) and not (draft / added.name).exists():
+                    keep = shutil.copytree if added.is_dir() else shutil.copyfile
+                    keep(added, draft / added.name)

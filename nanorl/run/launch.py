@@ -19,7 +19,7 @@ from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import described, python_objects
 from nanorl.run.steps import Run
 from nanorl.support.console import TrainingStopped, UserError, brief, say, speaks, warn
-from nanorl.support.files import write_json
+from nanorl.support.files import checksum, write_json
 from nanorl.support.given import given
 from nanorl.support.version import __version__
 from nanorl.tasks.catalog import load_task
@@ -41,6 +41,8 @@ def train(config: Config) -> Path | None:
         inputs = _gather_inputs(config, stack)
         say(inputs.headline())
         if config.dry_run:
+            if config.resume:
+                resuming.starting_point(config, Path(str(config.out)))
             inputs.dry_run()
             return None
         capacity = hardware.capacity(inputs.device)
@@ -104,6 +106,7 @@ def _claim(inputs: Inputs, stack: ExitStack) -> tuple[Path, Path | None]:
         resuming.check_same_run(config, saved, record)
         record["checksums"] = saved.get("checksums", {}) | record["checksums"]  # a recipe may be out of reach
         record["model_step"] = run_folder.model_step(out)
+        record["start_checksum"] = saved.get("start_checksum")
     else:
         run_folder.check_unused(out)
     write_json(out / "config.json", record)
@@ -146,13 +149,18 @@ def _keep_source(config: Config, out: Path) -> None:
 
 def _warm_up(inputs: Inputs, start: Path) -> None:
     """Kept in the run folder, because it is also the reference of a resumed run."""
+    weights = start / "model.safetensors"
     if start.is_dir():
+        expected = run_folder.saved_config(start.parent).get("start_checksum")
+        if expected and not (weights.is_file() and checksum(weights) == expected):
+            raise UserError(f"{weights} does not match its checksum. Delete {start}, and it will be made again.")
         return
     config, collector = inputs.config, inputs.collector
     questions = tiny.with_demonstrations(inputs.train, collector.tokenizer, collector.toolbox)
     steps, reached = tiny.warm_up(
         inputs.pretrained, questions, config.start_accuracy, config.seed, start, config.start_steps
     )
+    run_folder.add_to_config(start.parent, start_checksum=checksum(weights))
     say(f"warmed up by {steps} steps of SFT")
     if reached < config.start_accuracy and config.start_steps is None:
         warn("this task is beyond the tiny model, which will learn little. Give --model a pretrained one.")

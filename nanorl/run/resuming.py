@@ -69,7 +69,7 @@ def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, A
                 )
             raise UserError(message)
 
-    checksums_then, checksums_now = saved.get("checksums", {}), now["checksums"]
+    checksums_then, checksums_now = dict(saved.get("checksums", {})), now["checksums"]
     for name, value in values_of(config).items():
         old_paths = paths_in(name, saved["settings"].get(name))
         for old, new in zip(old_paths, paths_in(name, described(value)), strict=True):
@@ -82,12 +82,27 @@ def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, A
                     f"{flag(name)} {new} differs from {old}, which this run used. "
                     "Give a copy of that, or start a new run."
                 )
+            checksums_then = _moved(checksums_then, Path(old).parent, Path(new).parent) | checksums_then
 
     algorithm_files = files_of(config.algo)  # they get their warning when the run folder keeps the new version
     for path, digest in checksums_now.items():
         if digest != checksums_then.get(path, digest) and path not in algorithm_files:
             used = "its saved settings" if path == config.recipe else "the new version"
-            warn(f"{path} has changed since this run last used it. The run goes on with {used}.")
+            file = _changed(path, checksums_then[path], digest)
+            warn(f"{file} has changed since this run last used it. The run goes on with {used}.")
+
+
+def _moved(checksums: dict[str, Any], old: Path, new: Path) -> dict[str, Any]:
+    """The files that a reward imports have moved with it."""
+    inside = [path for path in checksums if Path(path).is_relative_to(old)]
+    return {str(new / Path(path).relative_to(old)): checksums[path] for path in inside}
+
+
+def _changed(path: str, then: Any, now: Any) -> str:
+    """A model has a checksum for each of its files."""
+    if not isinstance(now, dict):
+        return path
+    return " and ".join(str(Path(path, name)) for name in sorted(then | now) if then.get(name) != now.get(name))
 
 
 def starting_point(config: Config, out: Path) -> Path | None:

@@ -28,6 +28,9 @@ def saved_config(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"{folder} was written by a newer nanorl (format {saved['format_version']}). Upgrade to open it."
         )
+    missing = [key for key in ("settings", "fingerprints", "began") if key not in saved]
+    if missing:
+        raise UserError(f"{folder / 'config.json'} is damaged: it lacks {', '.join(missing)}. Restore it from a copy.")
     return saved
 
 
@@ -130,8 +133,8 @@ def model_step(folder: Path) -> int:
     return max(logged_steps, default=saved["settings"]["steps"])
 
 
-def note_model_step(folder: Path, step: int) -> None:
-    write_json(folder / "config.json", saved_config(folder) | {"model_step": step})
+def add_to_config(folder: Path, **values: Any) -> None:
+    write_json(folder / "config.json", saved_config(folder) | values)
 
 
 def set_aside(folder: Path, step: int, later_checkpoints: list[Path]) -> None:
@@ -160,7 +163,7 @@ def rewind_logs(folder: Path, last_step: int) -> None:
     """Forget the steps after `last_step`, which are about to be run again."""
     for name in LOGS:
         with replacing(folder / name) as draft:
-            append(draft, itertools.takewhile(lambda row: row["step"] <= last_step, read_log(folder / name)))
+            append(draft, (row for row in read_log(folder / name) if row["step"] <= last_step))
 
 
 def unevaluated(folder: Path, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:

@@ -27,6 +27,7 @@ from nanorl.run.saved_settings import python_objects
 from nanorl.support import guest, signals
 from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, printable, say, warn
 from nanorl.support.flags import as_flags
+from nanorl.support.user_code import name_of
 
 PATIENCE = 5  # steps in a row without an update, after which the run stops
 _MOST_UNDO_BYTES = 2**31  # of a rank's weights and optimizer state. More is too costly to copy before every step.
@@ -103,7 +104,7 @@ class Run:
                 self._finish_step(is_last)
             self._save()
         models.export(self.inputs, self.trainer.policy, self.start, self.out / "model")
-        parallel.on_first_rank(lambda: run_folder.note_model_step(self.out, self.state.step))
+        parallel.on_first_rank(lambda: run_folder.add_to_config(self.out, model_step=self.state.step))
         parallel.on_first_rank(self._draw)
         self.display.finish(self.out_as_given)
 
@@ -175,7 +176,9 @@ class Run:
         """That is an error, unless the reward is for right answers and every answer is right."""
         if stuck:
             self._log()
-            raise _diverged(stuck[-1], f"loss or its gradient was not finite for {PATIENCE} steps")
+            own = ", ".join(map(name_of, own_parts(self.inputs.algorithm).values()))
+            suspects = f". Check your algorithm's {own} too" if own else ""
+            raise _diverged(stuck[-1], f"loss or its gradient was not finite for {PATIENCE} steps{suspects}")
         if not self.display.all_right():
             self._finish_step(is_last=True)
             raise TrainingStopped(
@@ -237,7 +240,7 @@ class Run:
                 except _Diverged as diverged:
                     stop = diverged
                 parallel.on_first_rank(self._draw)
-            stop.args = (f"{stop}\nThe run is saved as of step {self.saved_step}. {self._how_to_go_on(stop)}",)
+            stop.args = (f"{stop}\n{self._how_to_go_on(stop)}",)
             raise stop from stop.__cause__
         except Exception as error:  # as from the backward pass through the user's loss
             if parallel.size() == 1 and not isinstance(error, OSError):
@@ -288,11 +291,12 @@ class Run:
         self._save()
 
     def _how_to_go_on(self, error: Exception) -> str:
+        saved = f"The run is saved as of step {self.saved_step}."
         if isinstance(error, _Diverged):
-            return "Its checkpoints are kept, but resuming would repeat this."
+            return f"{saved} Resuming would repeat this." if self.saved_step else "No checkpoint was saved."
         if in_notebook() or python_objects(values_of(self.config)):
-            return f"Go on with the same Config, and out={str(self.out_as_given)!r}, resume=True"
-        return f"Go on with {as_flags({'out': self.out_as_given, 'resume': True})}"
+            return f"{saved} Go on with the same Config, and out={str(self.out_as_given)!r}, resume=True"
+        return f"{saved} Go on with {as_flags({'out': self.out_as_given, 'resume': True})}"
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:

@@ -5,9 +5,11 @@ It runs in our process, where it can raise, exit, hang or change the process's s
 
 import functools
 import os
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 
@@ -72,9 +74,31 @@ def _autocast(device: str) -> tuple[Callable[[], bool], Callable[[bool], None]]:
     return functools.partial(torch.is_autocast_enabled, device), functools.partial(torch.set_autocast_enabled, device)
 
 
+def _stream(name: str) -> tuple[Callable[[], TextIO], Callable[[TextIO], None]]:
+    def put_back(stream: TextIO) -> None:
+        with suppress(ValueError, AttributeError):  # the new stream has taken over its buffer, so it is of no use
+            if not stream.closed:
+                setattr(sys, name, stream)
+
+    return functools.partial(getattr, sys, name), put_back
+
+
+def _alarm_is_set() -> bool:
+    return hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0
+
+
+def _keep_alarm(keep: bool) -> None:
+    """A timeout that was left running would go off in our code."""
+    if not keep:
+        signal.alarm(0)
+
+
 # A setting of the whole process -> (how to read it, how to set it)
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "folder": (_folder, _set_folder),
+    "output": _stream("stdout"),
+    "error output": _stream("stderr"),
+    "alarm": (_alarm_is_set, _keep_alarm),
     "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "default device": (torch.get_default_device, _set_default_device),

@@ -20,7 +20,7 @@ from nanorl.support.console import TrainingStopped
 T = TypeVar("T")
 LastResort = Callable[[TrainingStopped], object]
 
-_GRACE = 2.0  # seconds. A call that is younger than this may still finish, so that its step is not lost.
+_GRACE = 2.0  # seconds. A call that is younger than this is not taken to hang, and may finish.
 _INTERVAL = 0.25  # seconds between interruptions, for code that catches them
 _MOST_INTERRUPTIONS = 8
 

@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from nanorl.support import guest
-from nanorl.support.console import UserError, one_line
+from nanorl.support.console import UserError, one_line, warn
 
 _LIBRARY = str(Path(__file__).parents[1]) + os.sep
 _loop_lock = threading.Lock()
@@ -95,10 +95,12 @@ def _files_beside(module: ModuleType, imported_names: set[str]) -> list[str]:
     if not own:
         return []
     files = [own]
+    package = module.__name__.partition(".")[0] + "."  # it holds whatever a relative import reaches
     for name in sorted(imported_names):
         file = inspect.getattr_static(sys.modules[name], "__file__", None)  # getattr would load a lazy module
-        is_beside = isinstance(file, str) and Path(file).is_relative_to(Path(own).parent)
-        if is_beside and file != own and "site-packages" not in file and not file.startswith(_LIBRARY):
+        if not isinstance(file, str) or file == own or "site-packages" in file or file.startswith(_LIBRARY):
+            continue
+        if Path(file).is_relative_to(Path(own).parent) or name.startswith(package):
             files.append(file)
     return files
 
@@ -109,6 +111,9 @@ def _execute(path: Path, content: bytes) -> ModuleType:
     root = _package_root(path, tree)
     _add_to_path(path.parent)  # so that it can import the files beside it
     _add_to_path(root)
+    _add_to_path(
+        next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    )  # `import its_package`
     package = ".".join([_package_for(root), *path.parent.relative_to(root).parts])
     name = f"{package}.{path.stem.replace('.', '_')}"
     sys.modules.pop(name, None)  # an older version of the file
@@ -119,7 +124,22 @@ def _execute(path: Path, content: bytes) -> ModuleType:
         module = importlib.util.module_from_spec(spec)
         sys.modules[name] = module
         exec(compile(tree, path, "exec"), module.__dict__)  # from `content`: cached bytecode may miss a quick edit
+    _warn_of_hidden_helpers(path, tree)
     return sys.modules[name]
+
+
+def _warn_of_hidden_helpers(path: Path, tree: ast.Module) -> None:
+    """Python has one module of each name, so two folders cannot each have their own `import utils`."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.append(str(node.module))
+    for name in dict.fromkeys(names):
+        beside, found = path.with_name(f"{name}.py"), getattr(sys.modules.get(name), "__file__", None)
+        if found and beside.is_file() and beside != path and beside.resolve() != Path(found).resolve():
+            warn(f"{path} imports {found}, and not the {beside.name} beside it. For that, write: from . import {name}")
 
 
 def _package_root(path: Path, tree: ast.Module) -> Path:

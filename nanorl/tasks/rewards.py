@@ -90,6 +90,9 @@ class Reward:
                     f"It can have the columns {sorted(columns)}, and {', '.join(ARGUMENTS)}. "
                     f"--reward-arg {name}=COLUMN gives it one under that name."
                 )
+        has_no_truth = not {"answer", "ground_truth", "reward_model"} & set(columns)
+        if has_no_truth and verl_names and taken(self.function, ("ground_truth", "ground_truths")):
+            warn(f"the reward {self.name} gets None as every ground truth. Name their column with --answer-column.")
         if not verl_names and not self._is_ours:
             self._warn_of_shared_names(columns)
 

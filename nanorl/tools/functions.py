@@ -1,18 +1,20 @@
 """From --tools to Python functions: how each is found, and how it is called."""
 
-import functools
+import copy
 import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from nanorl.support.console import UserError, brief, warn
-from nanorl.support.user_code import awaited, import_function
+from nanorl.support.console import UserError, brief, printable, warn
+from nanorl.support.user_code import awaited, describe, import_function
 from nanorl.tasks.settings import TaskSettings, ToolSpec
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
 from nanorl.tools.schemas import schema as schema
+
+_warned: set[tuple[str, str]] = set()  # (a tool's name, what went wrong)
 
 Tools = Mapping[str, Callable[..., Any]]
 
@@ -62,18 +64,22 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
         return failure(call, f"there is no tool {call.name!r:.50}. The tools are {', '.join(tools)}")
     function, began = tools[call.name], time.perf_counter()
     try:
-        bound = inspect.signature(function).bind(**call.arguments)
+        bound = inspect.signature(function).bind(**copy.deepcopy(call.arguments))
     except TypeError as error:
         return failure(call, f"{error}. The arguments are {', '.join(inspect.signature(function).parameters)}")
     outcome = [failure(call, f"it ran for more than {seconds:g} seconds")]
+    is_ours = str(function.__module__).startswith("nanorl.")
 
     def work() -> None:
         try:
             result = function(*bound.args, **bound.kwargs)
             if inspect.isawaitable(result):
-                result = _without_exit(result, call.name)
-            outcome.append(call._replace(result=str(awaited(result))))
+                outcome.append(awaited(_without_exit(result, call)))
+            else:
+                outcome.append(call._replace(result=str(result)))
         except Exception as error:
+            if not is_ours:  # it may be a mistake of the user's, and not of the model's
+                _warn_once(call.name, f"raised {describe(error)}", topic=type(error).__name__)
             outcome.append(failure(call, str(error) or type(error).__name__))
         except BaseException as error:
             outcome.append(failure(call, _report_exit(call.name, error)))
@@ -81,30 +87,31 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
     # Python cannot stop a thread, so one that overruns is left behind. The sandbox ends its own child in time.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
-    worker.join(None if str(function.__module__).startswith("nanorl.") else seconds)
+    worker.join(None if is_ours else seconds)
     if len(outcome) == 1:
-        _warn_once(f"the tool {call.name} ran for more than --tool-seconds {seconds:g}. The model is told so.")
+        _warn_once(call.name, f"ran for more than --tool-seconds {seconds:g}", topic="time")
     result = outcome[-1].result.encode(errors="replace").decode()  # half of a surrogate pair cannot be tokenized
     return outcome[-1]._replace(result=result, seconds=time.perf_counter() - began)
 
 
-async def _without_exit(result: Awaitable[Any], name: str) -> Any:
+async def _without_exit(result: Awaitable[Any], call: Call) -> Call:
     """An exit would end the event loop, which every async tool and reward shares."""
     try:
-        return await result
+        return call._replace(result=str(await result))
     except (SystemExit, KeyboardInterrupt) as error:
-        raise RuntimeError(_report_exit(name, error)) from None
+        return failure(call, _report_exit(call.name, error))
 
 
 def _report_exit(name: str, error: BaseException) -> str:
     """Warn the user, and return what the model is told."""
-    _warn_once(f"the tool {name} raised {type(error).__name__}. The model gets an error, and the run goes on.")
+    _warn_once(name, f"raised {type(error).__name__}", topic="exit")
     return f"it ended with {error!r}"
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warn(message)
+def _warn_once(name: str, what_happened: str, topic: str) -> None:
+    if (name, topic) not in _warned:
+        _warned.add((name, topic))
+        warn(printable(f"the tool {name} {what_happened}. The model gets an error, and the run goes on."))
 
 
 def failure(call: Call, reason: str) -> Call:

@@ -55,7 +55,7 @@ def newest(out):
         ("1 4 SIGKILL", "lost contact with another rank", "step-2"),
         ("0 4 SIGKILL", "lost contact with another rank", "step-2"),
         ("1 4 raise", "the reward sabotage raised ValueError", "step-3"),
-        ("1 4 SIGTERM", "stopped by SIGTERM", "step-4"),
+        ("1 4 SIGTERM", "stopped by SIGTERM", "step-3"),
     ],
 )
 def test_a_rank_that_fails_mid_step(sabotage, said, saved, model, unbroken, tmp_path):
