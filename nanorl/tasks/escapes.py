@@ -10,10 +10,10 @@ from nanorl.tasks.cells import strings_in
 _LETTERS = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\t": "t", "\n": "n", "\r": "r"}
 # Tabs and line breaks are common in text, so they only count before the rest of a well-known LaTeX command.
 _LOST_BACKSLASH = re.compile(
-    r"[\a\x08\f\v][a-z]{2,}"
+    r"\a[a-z]{2,}|\x08[a-z]{2,}|\f[a-z]{2,}|\v[a-z]{2,}"  # each choice starts with one character, which is fast
     r"|\t(?:o|an|au|imes|heta|riangle|ilde|frac|ext(?:bf|it|rm)?(?=\{))(?![a-z])"
     r"|\r(?:ight|ightarrow|ho|angle|floor|ceil)(?![a-z])"
-    r"|\n(?:abla|otin|eq(?= [^=]))(?![a-z])|(?<=[\w)}] |.\$)\n[eu](?=[$_^]| [^=])"
+    r"|\n(?:abla|otin|eq(?= [^=]))(?![a-z])|\n(?<=[\w)}] \n|.\$\n)[eu](?=[$_^]| [^=])"
 )
 
 

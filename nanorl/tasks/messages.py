@@ -23,6 +23,8 @@ _START_OF_A_CHAT = re.compile(rf"""\s*\[\s*\{{(.*?,)?\s*["'](role|from)["']\s*:\
 
 def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
     """A cell of a prompt or completion column. JSON that is not a conversation stays text."""
+    if cell is None or (isinstance(cell, str) and not cell.lstrip().startswith(("[", "{"))):
+        return cell
     value = parsed(cell)
     items = value if isinstance(value, list) else [value]
     if isinstance(cell, list) or (items and all(map(_is_message, items))):
@@ -31,7 +33,7 @@ def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
         raise UserError(f"{origin} has a list of messages that is cut off, or is not valid JSON: {brief(cell)}")
     if isinstance(cell, dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
-    return None if cell is None else str(cell)
+    return str(cell)
 
 
 def last_question(chat: list[Message]) -> int:
