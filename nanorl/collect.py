@@ -27,12 +27,16 @@ from nanorl.support.clock import Clock
 
 if TYPE_CHECKING:
     from nanorl.pretrained import Tokenizer
+    from nanorl.pretrained.tokenizer import Prompt
+    from nanorl.tasks.environments import Environments
+    from nanorl.tasks.hosting import Record
     from nanorl.tasks.problems import Problem
     from nanorl.tasks.scoring import Scorer
     from nanorl.tools.functions import Call
     from nanorl.tools.toolbox import Toolbox
 
 T = TypeVar("T")
+TRAINING_SEEDS = range(2**20, 2**31)  # for environments. Evaluation has the seeds below these.
 
 
 class Question(NamedTuple):
@@ -43,6 +47,7 @@ class Question(NamedTuple):
     demonstration: list[int]  # a completion to imitate, or the chosen one of a pair
     rejected: list[int] | None = None  # the other one of a pair
     told: Collection[int] = ()  # the positions in the demonstration that hold observation tokens
+    seed: int = 0  # for an environment, which makes the real prompt from it
 
 
 @dataclass
@@ -60,9 +65,16 @@ class Attempt:
     logged: dict[str, float] = field(default_factory=dict)  # from its log_metric
     last_turn: str = ""  # what the policy wrote after the last observation
     calls: "list[Call] | None" = None  # None if there were no tools to call
+    record: "Record | None" = None  # None if it was not played in an environment of the user's
+
+    @property
+    def prompt(self) -> "Prompt":
+        return self.record.prompt if self.record else self.question.problem.prompt
 
     @property
     def turns(self) -> int:
+        if self.record and self.record.turns is not None:
+            return len(self.record.turns)
         return 1 + (self.calls[-1].turn if self.calls else 0)
 
 
@@ -106,6 +118,8 @@ class Samples(Source):
     """Reinforcement learning: the policy writes the completions, and the rewards judge them."""
 
     def rollouts(self, model: Transformer, questions: Sequence[Question], places: range) -> Rollouts:
+        seeds = [Random(f"{self.seed}/environment/{place}").choice(TRAINING_SEEDS) for place in places]
+        questions = [question._replace(seed=seed) for question, seed in zip(questions, seeds, strict=True)]
         attempts = self.collector.attempt(model, questions, places, f"{self.seed}/train", self.hp.group_size)
         self.attempts += attempts
         batch = as_batch(attempts, self.device)
@@ -147,6 +161,7 @@ class Collector:
     sampling: Sampling
     toolbox: "Toolbox | None" = None
     clock: Clock = field(default_factory=Clock)
+    environments: "Environments | None" = None  # the user's own
 
     def attempt(
         self, model: Transformer, questions: Sequence[Question], places: range, seed: str, samples: int = 1
@@ -179,17 +194,18 @@ class Collector:
     def sample(
         self, model: Transformer, questions: Sequence[Question], seeds: Sequence[str], samples: int
     ) -> list[Attempt]:
-        groups = [[self._make_env(question) for _ in range(samples)] for question in questions]
+        groups = [[self.make_env(question) for _ in range(samples)] for question in questions]
         episodes = play(model, groups, seeds, self.sampling)
         envs = [env for group in groups for env in group]
         attempts = []
         for env, episode in zip(envs, episodes, strict=True):
             text = self.tokenizer.text(episode.completion)
-            calls = env.calls if isinstance(env, ToolUse) else None
-            attempts.append(Attempt(questions[episode.group], episode, text, score=episode.reward, calls=calls))
+            attempts.append(Attempt(questions[episode.group], episode, text, calls=env.calls, record=env.record))
         return attempts
 
-    def _make_env(self, question: Question) -> Env:
+    def make_env(self, question: Question) -> Env:
+        if self.environments:
+            return self.environments.make(question, self.sampling.max_new_tokens)
         if self.toolbox:
             return ToolUse(question.prompt, self.toolbox, self.sampling.max_new_tokens)
         return OneTurn(question.prompt, self.tokenizer.stop_ids)

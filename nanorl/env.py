@@ -4,15 +4,18 @@ The environment shows a prompt. The policy writes an action, which is some token
 with an observation, or ends the episode. One action is one turn. All of this is in token ids, so that no sampled
 token is ever decoded and encoded again.
 
-A question is an environment with one turn, and tool use is one with several. Reward functions read whole batches
-of finished episodes, so collect.py calls them afterwards and adds their values to the environment's own rewards.
+A question is an environment with one turn. Tool use has several, and so has a game that the user has written in
+text. Reward functions read whole batches of finished episodes, so collect.py calls them afterwards.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from nanorl.pretrained.tokenizer import Prompt, Tokenizer
+    from nanorl.tasks.hosting import Hosted, Record
+    from nanorl.tasks.settings import TaskSettings
     from nanorl.tools.functions import Call
     from nanorl.tools.toolbox import Toolbox
 
@@ -31,6 +34,9 @@ class Env:
     """Every episode has an instance of its own."""
 
     slow = False  # `step` may take a while, so it runs in a thread while other episodes go on
+    # For the reward functions and the logs.
+    calls: "list[Call] | None" = None
+    record: "Record | None" = None
 
     def reset(self) -> list[int]:
         """Start the episode, and return its prompt."""
@@ -42,6 +48,9 @@ class Env:
 
     def step(self, action: list[int]) -> Step:
         raise NotImplementedError
+
+    def close(self) -> None:
+        """Free whatever it holds. This is always called, even after an error."""
 
 
 class OneTurn(Env):
@@ -59,6 +68,43 @@ class OneTurn(Env):
 
     def step(self, action: list[int]) -> Step:
         return Step(terminated=True)
+
+
+class Dialogue(Env):
+    """A game with Gymnasium's interface, whose observations and actions are text. Each turn ends with an EOS token."""
+
+    def __init__(
+        self,
+        game: "Hosted",  # the user's object, behind our checks
+        encode_prompt: "Callable[[Prompt], list[int]]",
+        tokenizer: "Tokenizer",
+        settings: "TaskSettings",
+    ) -> None:
+        self.game = game
+        self.encode_prompt = encode_prompt
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.record = game.record
+        self.slow = True  # until we know better
+        self.turn = 0
+
+    def reset(self) -> list[int]:
+        return self.encode_prompt(self.game.reset())
+
+    def ends_turn(self, action: list[int]) -> bool:
+        self.slow = self.game.maker.is_slow
+        return action[-1] in self.tokenizer.stop_ids
+
+    def step(self, action: list[int]) -> Step:
+        # The game reads a decoded copy of the action. The episode keeps the tokens as they were sampled.
+        observation, reward, terminated, truncated = self.game.step(self.tokenizer.text(action))
+        self.turn += 1
+        if terminated or truncated or self.turn == self.settings.max_turns:
+            return Step(reward=reward, terminated=terminated, truncated=not terminated)
+        return Step(observation=self.tokenizer.encode_observation(observation, self.settings.raw), reward=reward)
+
+    def close(self) -> None:
+        self.game.close()
 
 
 class ToolUse(OneTurn):
@@ -83,7 +129,7 @@ class ToolUse(OneTurn):
         calls = self.toolbox.calls_in(action)
         if not calls:  # this was the final answer
             return Step(terminated=True)
-        if self.turn >= self.toolbox.settings.max_turns or self.tokens_left < 2:
+        if self.turn >= self.toolbox.max_turns or self.tokens_left < 2:
             return Step(truncated=True)
         results, reply = self.toolbox.run(calls, self.turn, self.tokens_left)
         self.calls += results

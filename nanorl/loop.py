@@ -21,16 +21,16 @@ from nanorl.engine import batching
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.logprobs import sequence_scores, token_logprobs, token_values
-from nanorl.losses import Algorithm, grpo, ppo, reinforce
+from nanorl.losses import Algorithm, grpo, ppo
 from nanorl.model import Transformer
-from nanorl.rollouts import Rollouts
+from nanorl.rollouts import Rollouts, on_last_action
 from nanorl.support import checks
 from nanorl.support.clock import Clock
 
 
 def with_advantages(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) -> Rollouts:
     """From one score for each row, to a reward and an advantage for each token."""
-    reward = reinforce.on_last_action(batch.score.nan_to_num(0.0), batch.acted)
+    reward = batch.placed_score()
     if hp.kl_coef and hp.kl_in == "reward":
         reward = reward - ppo.kl_penalty(batch, hp)
     batch = replace(batch, reward=reward, ignored=batch.score.isnan())  # no score is not a score of 0
@@ -173,7 +173,7 @@ class Trainer:
 def forward(model: Transformer, hp: Hyperparameters, batch: Rollouts) -> Tensor:  # [rows, time, 2]
     """Each token's log-prob and entropy. A reward model gives its score instead, on the row's last token."""
     if model.arch.scalar_head:
-        scores = reinforce.on_last_action(sequence_scores(model, batch), batch.acted)
+        scores = on_last_action(sequence_scores(model, batch), batch.acted)
         return torch.stack([scores, torch.zeros_like(scores)], dim=-1)
     logp, entropy = token_logprobs(model, batch, hp.temperature)
     if not hp.entropy_coef:  # then it is only a metric, and needs no backward pass

@@ -4,6 +4,7 @@ In every [rows, time] tensor, position t describes token t: its log-prob, its re
 A group is consecutive rows with the same prompt.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +26,12 @@ class Episode:
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
     finished: bool = False  # it reached its own end, and was not cut off by a limit
     told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
-    reward: float | None = None  # the sum of the environment's rewards, if it gave any
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # by the position of each turn's last action token
+
+    @property
+    def reward(self) -> float | None:
+        """The sum of the environment's rewards, if it gave any."""
+        return math.fsum(self.turn_rewards.values()) if self.turn_rewards else None
 
     @property
     def acted(self) -> list[bool]:
@@ -52,6 +58,7 @@ class Rollouts:
     length: Tensor  # [rows]: prompt and completion together
     finished: Tensor  # [rows]: it reached its own end, and was not cut off by a limit
     group: Tensor  # [rows]: a number that the rows of a group share
+    turn_reward: Tensor | None = None  # [rows, time]: the environment's reward for each turn, on its last action token
     # Filled in by collect.py.
     score: Tensor  # [rows]: the episode's total reward; NaN where no reward applied
     greedy_score: Tensor  # [rows]: the score of the greedy answer to this row's prompt (ReMax)
@@ -59,7 +66,7 @@ class Rollouts:
     collected_with: dict[str, Any] | None = None  # the source's settings, which the trainer checks against its own
     # Filled in by loop.py. The old policy is the policy as it was before this batch's updates.
     ignored: Tensor  # [rows]: this row stays out of the loss
-    reward: Tensor  # [rows, time]: the score, placed on the policy's last token, minus any penalties
+    reward: Tensor  # [rows, time]: `placed_score`, minus any penalties
     old_logp: Tensor  # [rows, time]: under the old policy; the sampler's, until the trainer has its own
     recorded_entropy: Tensor | None = None  # read it as `old_entropy`
     ref_logp: Tensor  # [rows, time]: under the reference model
@@ -74,6 +81,10 @@ class Rollouts:
         lengths = [len(e.prompt) + len(e.completion) for e in episodes]
         time = max(lengths)
         logp = _padded([[0.0] * len(e.prompt) + e.logp for e in episodes], time, dtype, device)
+        turn_reward = torch.zeros_like(logp)
+        if any(e.turn_rewards for e in episodes):
+            paid = [[e.turn_rewards.get(t - len(e.prompt), 0.0) for t in range(time)] for e in episodes]
+            turn_reward = logp.new_tensor(paid)
         per_token = ("reward", "ref_logp", "old_value", "value_target", "advantage", "weight")
         zeros: dict[str, Any] = {name: torch.zeros_like(logp) for name in per_token}
         return Rollouts(
@@ -85,6 +96,7 @@ class Rollouts:
             length=torch.tensor(lengths, device=device),
             finished=torch.tensor([e.finished for e in episodes], device=device),
             group=torch.tensor([e.group for e in episodes], device=device),
+            turn_reward=turn_reward,
             score=logp.new_tensor([e.reward or 0.0 for e in episodes]),
             greedy_score=logp.new_zeros(len(episodes)),
             ignored=logp.new_zeros(len(episodes), dtype=torch.bool),
@@ -148,14 +160,26 @@ class Rollouts:
     def per_token(self, per_row: Tensor) -> Tensor:  # [rows] or [prompts, group] -> [rows, time]
         return torch.where(self.mask, per_row.reshape(-1, 1), 0.0)
 
+    def placed_score(self) -> Tensor:  # [rows, time]
+        """Each turn's reward stays where it was earned. The rest of the score goes on the policy's last token."""
+        earned = torch.zeros_like(self.reward) if self.turn_reward is None else self.turn_reward
+        return earned + on_last_action(self.score.nan_to_num(0.0) - earned.sum(-1), self.acted)
+
     def total_reward(self) -> Tensor:  # [prompts, group]; NaN for a row without a score
-        return self.by_group(torch.where(self.score.isnan(), torch.nan, self.reward.sum(-1)))
+        """The sum of `reward`. Adding only the penalties to the score keeps equal scores equal, despite rounding."""
+        return self.by_group(self.score + (self.reward - self.placed_score()).sum(-1))
 
     def split(self, parts: int) -> list["Rollouts"]:
         """Mini-batches: whole groups, shared out as evenly as they go."""
         group_of_row = self.starts_group.cumsum(0)
         shares = group_of_row.unique().tensor_split(min(parts, self.groups))
         return [self[torch.isin(group_of_row, share)] for share in shares]
+
+
+def on_last_action(amount: Tensor, acted: Tensor) -> Tensor:  # [rows], [rows, time] -> [rows, time]
+    """A completion is paid when it ends: on the last token that the policy chose."""
+    last = acted & (acted.cumsum(-1) == acted.sum(-1, keepdim=True))
+    return torch.where(last, amount[:, None], 0.0)
 
 
 def _padded(rows: list[list[Any]], time: int, dtype: torch.dtype, device: torch.device) -> Tensor:

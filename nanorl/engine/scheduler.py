@@ -1,7 +1,7 @@
 """`sampler.play` for real models. It gives the same episodes, with less waiting and in bounded memory.
 
 - At most `max_rows` rows are in flight. A finished row frees its slot at once, and waiting rows move in.
-- A row keeps its slot from turn to turn. An observation enters the cache one token at each decode step.
+- A row keeps its slot from turn to turn. An observation enters the cache in one pass.
 - A slow environment steps in a thread, while the other rows go on.
 - Decoding uses packed weights on a CPU, and CUDA graphs on a GPU.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nanorl import sampler
-from nanorl.engine import graphs, packed_weights
+from nanorl.engine import graphs, observations, packed_weights
 from nanorl.engine.self_check import SMALL_WIDTH
 from nanorl.env import Step
 from nanorl.model import Transformer
@@ -47,12 +47,12 @@ def play(model: Transformer, rows: list[Row], sampling: Sampling) -> list[Episod
 
 
 class _Flight:
-    """A row that owns a slot. It is writing, or waiting for its environment, or reading an observation."""
+    """A row that owns a slot. It is writing, or waiting for its environment."""
 
     def __init__(self, row: Row) -> None:
         self.row = row
         self.pending: Future[Step] | None = None
-        self.unread: deque[int] = deque()  # the rest of the observation
+        self.unread = 0  # observation tokens that are in the episode, and not yet in the cache
         self._uniform: list[float] = []
         if isinstance(row.env, Responding):
             row.env.episode = row.episode
@@ -69,10 +69,12 @@ class _Flight:
             self._uniform.append(1 - self.row.random.random())
         return self._uniform[made : made + count]
 
-    def receive(self, step: Step) -> None:
-        self.row.end_turn(step)
-        self.pending = None
-        self.unread = deque(() if self.row.done else step.observation)
+    def receive(self, step: Step, sampling: Sampling) -> None:
+        row = self.row
+        row.end_turn(step)
+        observation = [] if row.done else list(step.observation[: row.tokens_left(sampling)])
+        row.episode.append_observation(observation)
+        self.pending, self.unread = None, len(observation)
 
 
 class _Scheduler:
@@ -106,6 +108,7 @@ class _Scheduler:
                 self._record(flight, its_tokens, its_logps)
             kept = self.cache.keep([self._goes_on(flight) for flight in self.live])
             self.live = [self.live[slot] for slot in kept]
+            self._read_observations()
 
     def _admit(self) -> list[_Flight]:
         room = self.slots - len(self.live)
@@ -144,8 +147,11 @@ class _Scheduler:
 
     def _record(self, flight: _Flight, tokens: list[int], logps: list[float]) -> None:
         row = flight.row
-        if not flight.is_writing:  # what was drawn for this row is thrown away
-            self._read_observation(flight)
+        if flight.pending:  # what was drawn for this row is thrown away
+            if flight.pending.done():
+                flight.receive(flight.pending.result(), self.sampling)
+                if self.sampling.on_token:
+                    self.sampling.on_token(row.episode)
             return
         for token, logp in zip(tokens, logps, strict=True):
             row.act(token, logp)
@@ -153,7 +159,7 @@ class _Scheduler:
                 self._step_environment(flight)
             if self.sampling.on_token:
                 self.sampling.on_token(row.episode)
-            if not (flight.is_writing and self._goes_on(flight)):  # so is whatever was drawn beyond this point
+            if not (flight.is_writing and self._goes_on(flight)):  # so is whatever was drawn beyond here
                 return
 
     def _step_environment(self, flight: _Flight) -> None:
@@ -162,16 +168,19 @@ class _Scheduler:
         if isinstance(answer, Future):
             flight.pending = answer
         else:
-            flight.receive(answer)
+            flight.receive(answer, self.sampling)
 
-    def _read_observation(self, flight: _Flight) -> None:
-        """Take one token of the observation in place of a drawn one. It then reaches the cache as any token does."""
-        if flight.pending and flight.pending.done():
-            flight.receive(flight.pending.result())
-        if flight.unread and flight.row.tokens_left(self.sampling) > 0:
-            flight.row.episode.append_observation([flight.unread.popleft()])
-            if self.sampling.on_token:
-                self.sampling.on_token(flight.row.episode)
+    def _read_observations(self) -> None:
+        """A row's newest token enters the cache at its next decode step. So this pass starts one token earlier."""
+        texts = []
+        for slot, flight in enumerate(self.live):
+            if flight.unread:
+                episode = flight.row.episode
+                tokens = episode.completion[-flight.unread - 1 : -1]
+                start = len(episode.prompt) + len(episode.completion) - flight.unread - 1
+                texts.append(observations.Unread(slot, start, tokens))
+                flight.unread = 0
+        observations.read(self.decoder, texts)
 
     def _goes_on(self, flight: _Flight) -> bool:
         if flight.pending:  # even at the length limit, since the answer says whether the episode finished

@@ -16,8 +16,8 @@ from torch import Tensor
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses.grpo import GRPO
 from nanorl.losses.ppo import token_mean
-from nanorl.losses.reinforce import on_last_action, tied
-from nanorl.rollouts import Rollouts
+from nanorl.losses.reinforce import tied
+from nanorl.rollouts import Rollouts, on_last_action
 
 
 def informative(batch: Rollouts, hp: Hyperparameters) -> Tensor:  # [prompts]

@@ -14,6 +14,7 @@ from torch import Tensor
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses import Algorithm, zero_without_advantage
 from nanorl.rollouts import Rollouts
+from nanorl.rollouts import on_last_action as on_last_action
 
 
 @zero_without_advantage
@@ -25,12 +26,6 @@ def score_function_loss(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> T
 def sequence_sum(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """Sum over each completion's tokens and average over completions, as the formula says."""
     return batch.mask.to(batch.reward.dtype) / batch.mask.any(-1).sum().clamp(min=1)
-
-
-def on_last_action(amount: Tensor, acted: Tensor) -> Tensor:  # [rows], [rows, time] -> [rows, time]
-    """A completion is paid when it ends: on the last token that the policy chose."""
-    last = acted & (acted.cumsum(-1) == acted.sum(-1, keepdim=True))
-    return torch.where(last, amount[:, None], 0.0)
 
 
 def reward_to_go(reward: Tensor, mask: Tensor, gamma: float = 1.0) -> Tensor:  # all [rows, time]

@@ -111,6 +111,19 @@ class Tokenizer:
         stops = [place for place, token in enumerate(turn) if token in self._special_stops]
         return prompt, turn[: stops[0] + 1] if stops else turn + self.stop_ids[:1]
 
+    def encode_observation(self, text: str, raw: bool = False) -> list[int]:
+        """What comes between the model's stop token and its next turn. In a chat, that is a user's message."""
+        if raw or not self.has_template:
+            return self.encode(text)
+        chat = [*as_messages("?"), as_answer(_END), *as_messages(text)]
+        _, found, rest = self._render(chat, answer_follows=True).partition(_END)
+        if not found:
+            raise UserError("the model's chat template leaves out earlier answers, so it has no turns. Give --raw.")
+        ids = self._encode_rendered(rest)
+        stops = [place for place, token in enumerate(ids) if token in self._special_stops]
+        ends_the_answer = stops and not self.decode(ids[: stops[0]], special=True).strip()
+        return ids[stops[0] + 1 :] if ends_the_answer else ids  # the model has written that stop token itself
+
     def encode_completion(self, text: str, raw: bool = False) -> list[int]:
         """The text and a stop token. `raw` text may hold special tokens, as a raw prompt may."""
         return self.with_stop(self._encode_rendered(text) if raw else self.encode(text))

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from nanorl.collect import Attempt
 from nanorl.loop import Update
+from nanorl.pretrained.tokenizer import as_messages
 from nanorl.report import logs
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
@@ -19,6 +20,7 @@ from nanorl.report.metrics import tied_groups
 from nanorl.run.config import Config
 from nanorl.support.console import in_notebook, printable, say, speaks, warn
 from nanorl.tasks.evaluation import by_problem
+from nanorl.tasks.hosting import Record
 from nanorl.tools.functions import Call
 
 # The figures on an evaluation's line, with their words and formats. The first that is there is the headline.
@@ -28,6 +30,7 @@ _FIGURES = {
     "longer_accuracy": ("picking the longer", ".1%"),
     "reward": ("reward", ".3f"),
     "loss": ("loss", ".3f"),
+    "turns": ("turns", ".1f"),
     "length": ("length", ".1f"),
     "truncated": ("truncated", ".0%"),
     "tools/used": ("used a tool", ".0%"),
@@ -41,13 +44,14 @@ def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict
             "step": step,
             "split": split,
             "group": attempt.episode.group,
-            "prompt": attempt.question.problem.prompt,
+            "prompt": attempt.prompt,
             "completion": attempt.text,
             "finished": attempt.episode.finished,
             "gold": attempt.question.problem.answer,
             "reward": attempt.score,
             "rewards": attempt.rewards,
             **({"calls": [_call_row(call) for call in attempt.calls]} if attempt.calls else {}),
+            **(_record_row(attempt.record) if attempt.record else {}),
             **({"extras": attempt.extras} if attempt.extras else {}),
         }
         for attempt in attempts
@@ -62,6 +66,27 @@ def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) 
         if rows:
             advantages = ((rows.advantage * rows.mask).sum(-1) / rows.mask.sum(-1).clamp(min=1)).tolist()
     return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
+
+
+def _record_row(record: Record) -> dict[str, Any]:
+    if record.turns is None:
+        return {"seed": record.seed}
+    return {"seed": record.seed, "turns": [turn._asdict() for turn in record.turns], "info": record.info}
+
+
+def turn_by_turn(attempt: Attempt) -> str:
+    """An episode in the user's environment."""
+    assert attempt.record and attempt.record.turns is not None
+    lines = [f"seed {attempt.record.seed}"]
+    lines += [f"  environment: {message['content']}" for message in as_messages(attempt.prompt)]
+    for turn in attempt.record.turns:
+        lines.append(f"  model:       {turn.action}")
+        lines.append(f"  environment: {turn.observation}" + (f"  (reward {turn.reward:g})" if turn.reward else ""))
+    episode = attempt.episode
+    if episode.acted[-1] and len(episode.completion) - 1 not in episode.turn_rewards:  # its turn never ended
+        lines.append(f"  model:       {attempt.last_turn}")
+    lines.append(f"  {'finished' if episode.finished else 'cut off'}, with a score of {attempt.score:g}")
+    return printable("\n".join(line.replace("\n", "\n" + 15 * " ") for line in lines))
 
 
 def _call_row(call: Call) -> dict[str, Any]:
@@ -147,7 +172,7 @@ class Display:
         right = sum(all(attempt.correct for attempt in group) for group in tied)
         wrong = sum(all(attempt.correct == 0 for attempt in group) for group in tied)
         verdicts = f"{wrong} all wrong and {right} all right"
-        if self._by_check:
+        if self._by_check and any(attempt.correct is not None for attempt in self._attempts):
             return f"{said}: {verdicts}."
         scores = Counter(group[0].score for group in tied if group[0].score is not None)
         for score, count in scores.most_common(2):
@@ -169,8 +194,7 @@ class Display:
             say(f"  some of the {rows} rows repeat, so that is {describe_size(attempts)}")
         if not self.config.quiet:
             for attempt, *_ in problems[:6:2]:
-                prompt = attempt.question.problem.prompt
-                asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+                asked = as_messages(attempt.prompt)[-1]["content"]
                 say(f"  {_short(asked)!r} -> {_short(attempt.text)!r}{self._mark(attempt)}")
 
     def _mark(self, attempt: Attempt) -> str:

@@ -59,7 +59,10 @@ class Log:
     def rewards(self) -> dict[str, tuple[str, float] | None]:
         """Each reward function's metric -> its source and weight, which only a run folder tells."""
         metrics = [name for name in self.names() if name.startswith("rewards/") and not name.endswith("/std")]
-        specs = self.settings.get("reward") or ["answer"]
+        specs = self.settings.get("reward") or []
+        if metrics[:1] == ["rewards/environment"] and len(metrics) > len(specs):
+            specs = ["environment", *specs]
+        specs = specs or ["answer"]
         if not self.settings or len(specs) != len(metrics):
             return dict.fromkeys(metrics)
         return {metric: source_and_weight(spec) for metric, spec in zip(metrics, specs, strict=True)}

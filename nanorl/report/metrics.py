@@ -21,6 +21,7 @@ from nanorl.model import Architecture
 from nanorl.packing import Packing
 from nanorl.rollouts import Rollouts
 from nanorl.support.console import UserError, brief
+from nanorl.tasks.evaluation import of_environments
 
 
 def step_metrics(trainer: Trainer, epochs: list[list[Update]]) -> dict[str, Any]:
@@ -115,7 +116,7 @@ def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hype
         row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
     for name in sorted({name for attempt in attempts for name in attempt.logged}):
         row[f"logged/{name}"] = _mean(attempt.logged.get(name) for attempt in attempts)
-    return row
+    return row | of_environments(attempts)
 
 
 def of_policy(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:

@@ -18,6 +18,7 @@ from nanorl.tasks import catalog
 from nanorl.tasks.python_rows import Data, path_or_rows
 from nanorl.tasks.rewards import RewardSpec, reward_specs
 from nanorl.tasks.settings import TaskSettings
+from nanorl.tools.functions import tool_class
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -166,7 +167,10 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     recipe = read_recipe(Config, chosen["recipe"], chosen) if chosen.get("recipe") else {}
     top = recipe | chosen
     top["set"] = recipe.get("set", {}) | chosen.get("set", {})
-    top["task"] = top.get("task") or (None if top.get("data") else "addition")
+    if top.get("env") == "guess":
+        top.setdefault("task", "guess")
+    has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
+    top["task"] = top.get("task") or (None if has_problems else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
 
     values = defaults_of(Config)

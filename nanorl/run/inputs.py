@@ -3,11 +3,10 @@
 import functools
 import itertools
 import json
-import re
 import zlib
+from contextlib import closing
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
 
 import torch
 
@@ -28,7 +27,8 @@ from nanorl.support.declarations import warn_if_source_is_presumed
 from nanorl.support.flags import as_flags
 from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
-from nanorl.tasks.problems import Task
+from nanorl.tasks.environments import FROM_A_SEED
+from nanorl.tasks.problems import Task, without_address
 from nanorl.tasks.python_rows import paths_of
 from nanorl.tasks.reward_model import open_reward_model
 from nanorl.tasks.row_report import NoRowLeft
@@ -95,9 +95,9 @@ class Inputs:
         problems = [question.problem for question in self.train + self.held_out]
         rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
         try:
-            text = json.dumps(rows, sort_keys=True, default=_without_address)
+            text = json.dumps(rows, sort_keys=True, default=without_address)
         except TypeError:  # a cell from Python is a dict with keys that JSON cannot hold or sort
-            text = _without_address(rows)
+            text = without_address(rows)
         return zlib.crc32(text.encode(errors="replace"))
 
     def headline(self) -> str:
@@ -106,8 +106,12 @@ class Inputs:
         dtype = str(self.dtype).removeprefix("torch.")
         own_settings = "".join(f", {name} {brief(value)}" for name, value in config.set.items())
         data = " and ".join(paths_of(config.data)) or described(config.data)
+        rows = f"{len(self.train):,} training rows"
+        environments = self.collector.environments
+        if environments and self.train[0].problem is FROM_A_SEED:
+            data, rows = environments.maker.name, "a fresh seed for each problem"
         return (
-            f"{described(config.algo)} on {data or config.task}: {len(self.train):,} training rows, "
+            f"{described(config.algo)} on {data or config.task}: {rows}, "
             f"{len(self.held_out):,} held out for evaluation\n"
             f"{config.model or 'a tiny model'}: {parameters:,} parameters, {dtype}, "
             f"{parallel.size()} x {self.device.type}\n"
@@ -125,6 +129,8 @@ class Inputs:
         text = first.problem.demonstration or "I do not know."
         episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
         attempt = Attempt(first, episode, text)
+        if self.collector.environments:
+            self._try_one_turn(attempt)
         self.collector.score([attempt])
         for name, value in attempt.rewards.items():
             say(f"reward {name} gives {value} for the completion {brief(text, 200)}")
@@ -132,6 +138,15 @@ class Inputs:
         if toolbox:
             say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
         say(self.estimate.describe(hardware.capacity(self.device)))
+
+    def _try_one_turn(self, attempt: Attempt) -> None:
+        with closing(self.collector.make_env(attempt.question)) as env:
+            env.reset()
+            step = env.step(attempt.episode.completion)
+        attempt.record = env.record
+        if step.observation:
+            text = self.collector.tokenizer.decode(step.observation, special=True)
+            say(f"after the action {brief(attempt.text)}, the model reads:\n{printable(text)}")
 
     def _show_first_row(self) -> None:
         tokenizer, first = self.collector.tokenizer, self.train[0]
@@ -212,8 +227,3 @@ def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained:
                 f"--model is nanorl's tiny model, and the learning rate of {config.lr:g} is meant for large ones. "
                 f"It will learn almost nothing. Give --lr {suitable:g}."
             )
-
-
-def _without_address(value: Any) -> str:
-    """An object's default text holds its address, which is another one in every process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(value))

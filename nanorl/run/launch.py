@@ -156,7 +156,13 @@ def _warm_up(inputs: Inputs, start: Path) -> None:
             raise UserError(f"{weights} does not match its checksum. Delete {start}, and it will be made again.")
         return
     config, collector = inputs.config, inputs.collector
-    questions = tiny.with_demonstrations(inputs.train, collector.tokenizer, collector.toolbox)
+    if config.env == "guess":
+        questions = tiny.games_of_guess(collector.tokenizer)
+    elif config.env:  # nobody has shown how to play it
+        questions = []
+    else:
+        posed = [question for question in inputs.train if question.problem.prompt]
+        questions = tiny.with_demonstrations(posed, collector.tokenizer, collector.toolbox)
     steps, reached = tiny.warm_up(
         inputs.pretrained, questions, config.start_accuracy, config.seed, start, config.start_steps
     )

@@ -20,6 +20,7 @@ from nanorl.support.console import UserError, warn
 from nanorl.support.declarations import warn_if_source_is_presumed
 from nanorl.support.settings import checked, defaults_of
 from nanorl.tasks import catalog
+from nanorl.tasks.environments import FROM_A_SEED, load_maker
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import path_or_rows
 from nanorl.tasks.questions import encode
@@ -34,7 +35,8 @@ Rows = list[dict[str, Any]]
 
 def task_rows(task: str) -> tuple[Rows, Rows]:
     """A built-in task's training rows and held-out rows. Each has a `prompt`, an `answer` and a `completion`."""
-    catalog.defaults(task)  # it refuses an unknown name
+    if "env" in catalog.defaults(task):  # it refuses an unknown name
+        raise UserError(f"{task} is a game, and has no rows. Give make_source env={task!r}.")
     loaded = catalog.load_task(task, None, None)
     return [_row(problem) for problem in loaded.train], [_row(problem) for problem in loaded.held_out]
 
@@ -67,7 +69,7 @@ def tiny_model(data: Data | None = None, *, accuracy: float = 0.2, seed: int = 0
 
 def make_source(
     policy: Policy,
-    data: Data,
+    data: Data | None = None,
     reward: Any = (),
     hp: Hyperparameters | None = None,
     *,
@@ -78,7 +80,8 @@ def make_source(
 ) -> Source:
     """An endless supply of batches for `algo`: call `.collect(policy.model)` for each.
 
-    `data` and `reward` are as in Config, but nothing is held out. So are the `task_settings`, such as `tools`.
+    `data` and `reward` are as in Config, but nothing is held out. So are the `task_settings`, such as `tools`
+    or `env`. An environment needs no data.
     """
     algorithm = load_algorithm(algo)
     warn_if_source_is_presumed(algorithm)
@@ -90,7 +93,10 @@ def make_source(
     checked(Hyperparameters, {name: getattr(hp, name) for name in defaults_of(Hyperparameters)})
     hp = algorithm.with_defaults(hp)
     settings = TaskSettings(**checked(TaskSettings, task_settings))
-    problems = catalog.read(path_or_rows("data", data), "data", settings)
+    if data is None and load_maker(settings):
+        problems = [FROM_A_SEED]
+    else:
+        problems = catalog.read(path_or_rows("data", data), "data", settings)
     scorer = Scorer.of(reward_specs("reward", reward), settings, problems, needed=algorithm.source == "samples")
 
     sampling = Sampling(max_new_tokens=hp.max_new_tokens, temperature=hp.temperature)

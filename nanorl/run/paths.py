@@ -28,6 +28,8 @@ def _single(name: str, value: str, base: Path) -> str:
         return str(Path(value).expanduser())
     if name in ("data", "eval_data") or (name == "algo" and value.endswith(".py")):
         return _full(value, base)
+    if name == "env":
+        return _tool(value, base)
     if name in ("model", "critic") and Path(_full(value, base)).exists():  # otherwise it is a hub name
         return _full(value, base)
     return value

@@ -125,6 +125,8 @@ def pose(
     problems: Sequence[Problem], pretrained: Pretrained, settings: GenerateSettings, scorer: Scorer
 ) -> tuple[Collector, list[Question]]:
     """For prompts that must each get an answer. One that does not fit is an error, where training would skip it."""
+    if settings.env:
+        raise UserError("an environment writes its own prompts. Give it to sample.py, without a prompt.")
     collector = setup.make_collector(
         pretrained.tokenizer, settings, scorer, load_tools(settings), settings.sampling(max_new_tokens=1)
     )

@@ -49,7 +49,7 @@ def _code_files(config: Config) -> list[str]:
             sources.append(source if function else "")
         else:
             functions.append(reward[0])
-    for tool in config.tools:
+    for tool in filter(None, [*config.tools, config.env]):
         if isinstance(tool, str):
             sources.append(tool.rpartition(":")[0])
         else:

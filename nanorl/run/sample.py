@@ -9,7 +9,7 @@ from typing import Any
 from nanorl.collect import Attempt, Collector, Question
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, Tokenizer
-from nanorl.report.display import describe, describe_size, sample_rows
+from nanorl.report.display import describe, describe_size, sample_rows, turn_by_turn
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, run_folder, setup
@@ -17,18 +17,21 @@ from nanorl.run.policy import Dtype, GenerateSettings, pose
 from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import path_text, setting
 from nanorl.tasks import catalog
+from nanorl.tasks.environments import FROM_A_SEED
 from nanorl.tasks.evaluation import summarise
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.python_rows import Data, path_or_rows
 from nanorl.tasks.reader import restyled
 from nanorl.tasks.rewards import reward_models, reward_specs
 from nanorl.tasks.scoring import Scorer
-from nanorl.tools.functions import load_tools
+from nanorl.tools.functions import load_tools, tool_class
+
+_SEEDS, _SHOWN = 100, 3  # without --eval-problems: an environment's problems, and the episodes that are printed
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleConfig(GenerateSettings):
-    """Continue a prompt, or with --task or --data, evaluate a model."""
+    """Continue a prompt, or with --task, --data or --env, evaluate a model."""
 
     prompt: str | None = setting(None, "the text to answer")
     model: str | None = setting(None, "hub name, model folder or run folder", path_text)
@@ -50,8 +53,9 @@ class SampleConfig(GenerateSettings):
 def sample(config: SampleConfig) -> None:
     if not config.model:
         raise UserError("give --model: a hub name, a model folder or a run folder.")
-    if (config.prompt is None) == (not config.task and not config.data):
-        raise UserError("give either a prompt to continue, or --task or --data to evaluate on.")
+    has_problems = config.task or config.data or config.env or (config.prompt is None and tool_class(config.tools))
+    if (config.prompt is None) == (not has_problems):
+        raise UserError("give either a prompt to continue, or --task, --data or --env to evaluate on.")
     with hardware.out_of_memory_says("Lower --sampler-rows or --max-new-tokens, or try --dtype bfloat16."):
         if config.prompt is None:
             _evaluate(config, config.model)
@@ -124,9 +128,10 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     if config.task in catalog.PREFERENCES and not config.reward:
         raise UserError(f"--task {config.task} {catalog.NEEDS_A_REWARD_MODEL}")
     defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.defaults(config.task)
-    config = replace(config, tools=config.tools or defaults.get("tools", ()))
+    config = replace(config, tools=config.tools or defaults.get("tools", ()), env=config.env or defaults.get("env"))
     problems = catalog.load_task(config.task, config.data, None, hold_out=False, settings=config).held_out
-    problems = setup.some_of(problems, config.eval_problems or len(problems), with_copies=True)
+    count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))
+    problems = setup.some_of(problems, count, with_copies=True)
     scorer, tools = Scorer.of(config.reward, config, problems), load_tools(config)
 
     pretrained = Pretrained(name)
@@ -147,6 +152,9 @@ def _evaluate(config: SampleConfig, name: str) -> None:
             note(f"accuracy, mean@k, pass@k, maj@k and worst@k come from the {NOT_A_REWARD}.")
         print(json.dumps(figures))
         return
+    if config.env:
+        for attempt in attempts if config.eval_problems else attempts[:_SHOWN]:
+            print(turn_by_turn(attempt) + "\n")
     print(f"{describe_size(attempts)}: {describe(figures, by_check=by_check)}")
     if not by_check:
         _print_at_k(figures, "best", ".3f")

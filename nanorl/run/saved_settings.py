@@ -24,6 +24,7 @@ FREE_ON_RESUME = (
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
     *("save_every", "keep_checkpoints", "eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
+    *("env_seconds", "env_workers"),
     "reward_input",  # a reward that fails for lack of it must be able to go on with it
 )
 # The settings that may name files or folders -> the part of a value that is the path. On a resume the path may
@@ -39,6 +40,7 @@ _PATHS = {
     "algo": r"^.*\.py$",
     "recipe": r"^.*\.toml$",
     "tools": _FILE_OF_A_FUNCTION,
+    "env": _FILE_OF_A_FUNCTION,
     "reward": f"{_FILE_OF_A_FUNCTION}|{_FOLDER_BEFORE_A_WEIGHT}",
 }
 

@@ -7,13 +7,14 @@ from random import Random
 
 import torch
 
-from nanorl.collect import Collector, Question
+from nanorl.collect import TRAINING_SEEDS, Collector, Question
 from nanorl.losses import Algorithm
 from nanorl.model import Architecture
 from nanorl.pretrained import Tokenizer
 from nanorl.run import hardware, memory
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, flag, warn
+from nanorl.tasks.environments import FROM_A_SEED, Environments, load_maker
 from nanorl.tasks.escapes import warn_of_lost_backslashes
 from nanorl.tasks.preferences import encode_pairs
 from nanorl.tasks.problems import Problem
@@ -30,7 +31,10 @@ def make_collector(
 ) -> Collector:
     tokenizer = copy.copy(tokenizer)  # the model's own may serve other settings later
     toolbox = prepare(tokenizer, settings, tools)
-    return Collector(tokenizer, scorer, replace(sampling, workers=settings.tool_workers), toolbox)
+    maker = load_maker(settings)
+    environments = Environments(maker, tokenizer, settings, toolbox) if maker else None
+    sampling = replace(sampling, workers=settings.env_workers if settings.env else settings.tool_workers)
+    return Collector(tokenizer, scorer, sampling, toolbox, environments=environments)
 
 
 def prepare(tokenizer: Tokenizer, settings: TaskSettings, tools: Tools) -> Toolbox | None:
@@ -65,6 +69,10 @@ def make_questions(
     tokenizer, new_tokens = collector.tokenizer, collector.sampling.max_new_tokens
     if new_tokens >= arch.context:
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room for a prompt: the model reads {arch.context}.")
+    if collector.environments:
+        if algorithm and algorithm.source != "samples":
+            raise UserError("an environment needs an algorithm that samples, such as grpo. This one learns from data.")
+        return collector.environments.questions(problems, arch.context, new_tokens)
     limit = min(max_prompt_tokens, arch.context - new_tokens)
     if algorithm and algorithm.source == "pairs":
         questions = encode_pairs(
@@ -140,6 +148,8 @@ def some_of(problems: list[Problem], count: int, with_copies: bool = False) -> l
     They are part of a saved run's fingerprint, so this choice must never change. `with_copies` widens it to `count`
     distinct problems, each with all the rows that repeat it.
     """
+    if problems == [FROM_A_SEED]:  # each copy gets its own seed
+        return problems * min(count, TRAINING_SEEDS.start)
     if len(problems) <= count:
         return problems
     random = Random("evaluate")

@@ -4,6 +4,7 @@ RL can only reinforce what a model sometimes does. The warm-up stops as soon as 
 five, long before it has mastered the task, and leaves the rest to RL.
 """
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,18 @@ from typing import Any
 import tokenizers
 import torch
 
-from nanorl.collect import Question, as_batch, demonstrations, stream
+from nanorl.collect import TRAINING_SEEDS, Question, as_batch, demonstrations, stream
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
 from nanorl.losses import Algorithm
 from nanorl.losses.sft import SFT
 from nanorl.pretrained import Pretrained, Tokenizer, layout
+from nanorl.rollouts import Episode
 from nanorl.support.files import write_json
+from nanorl.tasks import guess
 from nanorl.tasks.demonstrations import Imitation
+from nanorl.tasks.problems import Problem
 from nanorl.tools.toolbox import Toolbox
 
 _STOP = "<|end|>"
@@ -53,6 +57,8 @@ def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
     if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
+    if task == "guess":
+        return shared | {"lr": 7e-4, "prompts_per_step": 30, "steps": 240, "start_steps": 500, "eval_problems": 500}
     # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
     prompts = 64 if algorithm.critic or algorithm.keep else 128
     return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": prompts}
@@ -82,6 +88,23 @@ def with_demonstrations(
     imitation = Imitation(tokenizer, toolbox)
     problems = [question.problem for question in questions if not question.problem.document]
     return [example for problem in problems for example in imitation.examples(problem)]
+
+
+def games_of_guess(tokenizer: Tokenizer) -> list[Question]:
+    """Games of the player who guesses at random, as demonstrations."""
+    encode = functools.cache(tokenizer.encode)
+    questions = []
+    for seed in TRAINING_SEEDS[:20_000]:
+        prompt, *texts = guess.random_play(seed)
+        episode = Episode(encode(prompt))
+        for turn, text in enumerate(texts):
+            if turn % 2:
+                episode.append_observation(encode(text))
+            else:
+                for token in encode(text) + tokenizer.stop_ids[:1]:
+                    episode.append_action(token, 0.0)
+        questions.append(Question(Problem(prompt), episode.prompt, episode.completion, told=episode.told))
+    return questions
 
 
 def warm_up(

@@ -70,9 +70,9 @@ def _spare_forked_children() -> None:
         os.register_at_fork(after_in_child=drop_our_handlers)
 
 
-def stop_if_asked() -> None:
+def stop_if_asked(inside: str = "") -> None:
     if _received:
-        raise _stop(_received[0])
+        raise _stop(_received[0], inside)
 
 
 def _stop(number: int, inside: str = "") -> TrainingStopped:

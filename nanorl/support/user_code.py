@@ -43,8 +43,8 @@ def import_function(source: str, name: str) -> Callable[..., Any]:
     imported = _from_source(source)
     function = getattr(imported.module, name, None)
     if not callable(function):
-        raise UserError(f"{source} has no function {name!r}.")
-    if not imported.changes:
+        raise UserError(f"{source} has no function or class {name!r}.")
+    if not imported.changes or inspect.isclass(function):
         return function
 
     @functools.wraps(function)

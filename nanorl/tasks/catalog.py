@@ -6,7 +6,8 @@ from random import Random
 from typing import Any, Literal
 
 from nanorl.support.console import UserError, note, warn
-from nanorl.tasks import folders, generated, gsm8k, sentiment, tldr
+from nanorl.tasks import environments, folders, generated, gsm8k, sentiment, tldr
+from nanorl.tasks.cells import Row
 from nanorl.tasks.problems import Problem, Task, hold_out
 from nanorl.tasks.python_rows import Data, PythonRows, paths_of
 from nanorl.tasks.reader import as_problems, numbered, restyled_all, rows_of_file
@@ -39,6 +40,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "mini_batches": 1,
     },
     "calculator": {"max_new_tokens": 40, "tools": ("calculator",)},
+    "guess": {"max_new_tokens": 64, "env": "guess"},
     "gsm8k": {"max_new_tokens": 256},
     "sentiment": {"max_new_tokens": 32},
     "tldr": {"max_new_tokens": 53, "max_prompt_tokens": 640},
@@ -61,6 +63,12 @@ def load_task(
 ) -> Task:
     """Without `hold_out`, lone data is not split: it is all for evaluation. `pairs` are for preference learning."""
     settings = settings or TaskSettings()
+    if settings.env and task not in (None, "guess"):
+        raise UserError(f"--env makes its own problems, so leave out --task {task}.")
+    if task in (None, "guess") and not data and environments.load_maker(settings):
+        if eval_data:
+            raise UserError("--eval-data needs --data. Without data, an environment is evaluated on fresh seeds.")
+        return Task([environments.FROM_A_SEED], [environments.FROM_A_SEED])
     if task in _GENERATED or task in PREFERENCES:
         made = _built_in(str(task), data, pairs, settings)
         if not made.train or not (made.held_out or eval_data):
@@ -78,7 +86,8 @@ def load_task(
     eval_data = eval_data or tuple(path for path in paths_of(data) if _has_held_out(path))
     train = read(data, "data", settings)
     name = " and ".join(Path(path).name for path in paths_of(data)) or "data"
-    _warn_of_odd_prompts(train, name)
+    if train[0].row is None:
+        _warn_of_odd_prompts(train, name)
     if eval_data:
         return _with_held_out(train, read(eval_data, "eval_data", settings))
     return _hold_out_a_tenth(train, name)
@@ -87,7 +96,7 @@ def load_task(
 def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings) -> list[Problem]:
     """The problems of rows from Python, or of each file and folder in turn. The user is told how each was read."""
     if isinstance(data, PythonRows):
-        return as_problems(numbered(data, role), role, settings, show=True)
+        return _as_problems(numbered(data, role), role, settings)
     problems = []
     paths = [Path(path) for path in paths_of(data)]
     if len(paths) > 1:  # one shard alone is a deliberate sample
@@ -103,8 +112,14 @@ def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings)
             folders.warn_of_missing_shards(files)
         rows = [row for file in files for row in rows_of_file(file, settings)]  # shards are read as one file
         source = files[0].name if len(files) == 1 else f"{files[0].name} to {files[-1].name}"
-        problems += as_problems(rows, source, settings, show=True)
+        problems += _as_problems(rows, source, settings)
     return problems
+
+
+def _as_problems(rows: list[Row], source: str, settings: TaskSettings) -> list[Problem]:
+    if environments.load_maker(settings):
+        return environments.problems_of(rows, source, settings)
+    return as_problems(rows, source, settings, show=True)
 
 
 def _read_to_evaluate(data: Data, settings: TaskSettings) -> list[Problem]:

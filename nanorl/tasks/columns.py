@@ -90,6 +90,11 @@ def choose_columns(rows: Sequence[Row], source: str, settings: TaskSettings) -> 
     return _with_label(columns, names, rows, settings)
 
 
+def has_prompts(rows: Sequence[Row], settings: TaskSettings) -> bool:
+    usual = _first_of(_USUAL["prompt"], _filled_names(rows), rows)
+    return bool(usual or settings.prompt_column or settings.prompt_template)
+
+
 def _with_conversation(columns: Columns, names: list[str], rows: Sequence[Row]) -> Columns:
     """Messages in the prompt's own column come first. Beside a prompt, they stand in for a missing completion."""
     if columns.prompt and not columns.prompt_is("prompt"):  # there, a last answer is one to be continued

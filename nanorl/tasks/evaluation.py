@@ -88,7 +88,7 @@ def by_problem(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
     pooled = defaultdict(list)
     for attempt in attempts:
         problem = attempt.question.problem
-        pooled[problem.key, problem.answer].append(attempt)
+        pooled[problem.key, problem.answer, attempt.question.seed].append(attempt)
     return list(pooled.values())
 
 
@@ -125,6 +125,7 @@ def _of_completions(attempts: list[Attempt], sizes: list[int]) -> dict[str, floa
     }
     if attempts[0].calls is not None:
         figures["tools/used"] = statistics.fmean(bool(attempt.calls) for attempt in attempts)
+    figures |= of_environments(attempts)
     if len(attempts[0].rewards) > 1:
         for name in attempts[0].rewards:
             values = [attempt.rewards[name] for attempt in attempts]
@@ -136,6 +137,17 @@ def _of_completions(attempts: list[Attempt], sizes: list[int]) -> dict[str, floa
         figures["reward"] = statistics.fmean(scores)
         figures |= {f"best@{k}": best_of_k(scores, k) for k in sizes if k <= len(scores)}
     return figures
+
+
+def of_environments(attempts: Sequence[Attempt]) -> dict[str, float]:
+    """The turns, and each number of an environment's `info`, as the mean over the episodes that have it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for attempt in attempts:
+        if attempt.record and attempt.record.turns is not None:
+            values["turns"].append(attempt.turns)
+            for name, value in attempt.record.info.items():
+                values[f"env/{name}"].append(value)
+    return {name: statistics.fmean(values[name]) for name in sorted(values)}
 
 
 def _of_answers(attempts: list[Attempt], counts: list[int], sizes: list[int]) -> dict[str, float]:

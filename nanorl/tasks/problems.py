@@ -1,6 +1,7 @@
 """A problem, and a task: problems to train on and problems held out."""
 
 import json
+import re
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Problem:
     conversation: list[Message] | None = None  # the prompt and the demonstration together
     pair: tuple[Message, Message] | None = None  # the chosen answer and the rejected one
     labelled_bad: bool = False  # the row's label says not to imitate it, so it has no demonstration
+    row: dict[str, Any] | None = None  # all its cells, if they go to an environment
 
     def chat(self) -> list[Message]:
         """The conversation that SFT learns from. It is empty if there is nothing to imitate."""
@@ -33,6 +35,8 @@ class Problem:
     @property
     def key(self) -> str:
         """Problems with one key stay on one side of a split. A pair may have no prompt at all."""
+        if self.row is not None:  # rows may share a prompt, and differ in what the environment hides
+            return json.dumps(self.row, default=without_address, skipkeys=True)
         return json.dumps(self.prompt or self.demonstration)
 
     @property
@@ -45,6 +49,11 @@ class Problem:
 class Task:
     train: list[Problem]
     held_out: list[Problem]
+
+
+def without_address(value: Any) -> str:
+    """An object's default text holds its address, which is another one in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(value))
 
 
 def hold_out(problems: Sequence[Problem], keys: Sequence[str], held_out_keys: Collection[str]) -> Task:

@@ -74,7 +74,7 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
         prompt = f"{prompt}\n\n{lookup(cells, columns.input)}"
     for_rewards = {name: cell for name, cell in cells.items() if name != "prompt"}
     answer = _answer(lookup(cells, columns.answer))
-    gold = None if answer is None else gold_of(answer) or None
+    gold = gold_in(answer)
     if columns.chosen:
         return replace(pair_of(prompt, cells, origin, columns), answer=gold, columns=for_rewards)
 
@@ -133,6 +133,11 @@ def _answer(cell: Any) -> str | None:
     if isinstance(cell, list) and len(cell) == 1:
         cell = cell[0]
     return None if isinstance(cell, list | dict | None) else str(cell)
+
+
+def gold_in(cell: Any) -> str | None:
+    answer = _answer(cell)
+    return None if answer is None else gold_of(answer) or None
 
 
 def _completion(cell: Any, origin: str) -> Prompt | None:

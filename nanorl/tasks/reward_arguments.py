@@ -8,7 +8,7 @@ from typing import Any
 
 # What every reward function may ask for, besides the columns of the data.
 ARGUMENTS = (
-    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),  # TRL's
+    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "environments"),  # TRL's
     *("finished", "gold", "transcript", "last_turn", "turns", "max_new_tokens"),
 )
 _UNCHANGEABLE = (str, int, float, bool, type(None))
@@ -18,17 +18,20 @@ _UNCHANGEABLE = (str, int, float, bool, type(None))
 class Arguments:
     """For one batch of completions. Most values are lists, with an entry for each completion."""
 
-    ours: dict[str, Any]  # those that ARGUMENTS names, and `answer`
+    ours: dict[str, Any]  # those that ARGUMENTS names, `answer`, and the environments' `records`
     reshaped: dict[str, list[Any]]  # `prompts` and `completions`, in the form that --reward-input asks for
     columns: dict[str, list[Any]]
     origins: list[str]  # where each row came from, for messages
 
     def for_user(self, function: Callable[..., Any]) -> dict[str, Any]:
         """Copies of those that it takes. A column wins over a value of ours with the same name."""
-        offered = self.ours | self.reshaped | self.columns
+        ours = dict(self.ours)
+        records = ours.pop("records")
+        offered = ours | self.reshaped | self.columns
         if needs_our_completions(function):
             offered["completions"] = self.reshaped["completions"]
-        return own_copy(accepted(function, offered))
+        objects = {"environments": [record.instance for record in records]} if all(records) else {}
+        return accepted(function, objects) | own_copy(accepted(function, offered))
 
 
 def needs_our_completions(function: Callable[..., Any]) -> bool:

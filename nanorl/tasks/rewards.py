@@ -16,6 +16,7 @@ from nanorl.support.settings import as_items, path_text
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tasks import verl_rewards
 from nanorl.tasks.built_in_rewards import BUILT_IN
+from nanorl.tasks.environments import environment_reward
 from nanorl.tasks.reward_arguments import ARGUMENTS, Arguments, accepted, needs_our_completions, required, taken
 from nanorl.tasks.reward_model import RewardModel
 
@@ -75,7 +76,7 @@ class Reward:
 
     @property
     def _is_ours(self) -> bool:
-        return self.function in BUILT_IN.values() or isinstance(self.function, RewardModel)
+        return self.function in (*BUILT_IN.values(), environment_reward) or isinstance(self.function, RewardModel)
 
     def check_arguments(self, columns: Collection[str]) -> None:
         verl_names = verl_rewards.shape_of(self.function)

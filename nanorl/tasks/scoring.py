@@ -4,15 +4,15 @@ import functools
 import numbers
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 from nanorl.collect import Attempt, Collector
-from nanorl.pretrained.tokenizer import Prompt, as_messages
+from nanorl.pretrained.tokenizer import Prompt, as_answer, as_messages
 from nanorl.support import signals
 from nanorl.support.console import UserError, brief, note, speaks, warn
-from nanorl.tasks import latex
+from nanorl.tasks import environments, latex
 from nanorl.tasks.answers import fault_of
 from nanorl.tasks.built_in_rewards import answer, retool
 from nanorl.tasks.problems import Problem
@@ -27,6 +27,7 @@ class Scorer:
     columns: list[str]  # of all the data, so that a reward gets the same arguments in every batch
     progress: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(global_step=0, max_steps=0))
     form: str = "auto"  # of the prompts and completions that the user's functions get: --reward-input
+    checks_answers: bool = True  # false where an environment is the only judge
 
     @staticmethod
     def of(
@@ -34,7 +35,8 @@ class Scorer:
     ) -> "Scorer":
         """Load the rewards, and check them against the data. Without any, the gold answers are the reward."""
         has_gold = any(problem.answer is not None for problem in problems)
-        rewards = load_rewards(specs or (["answer"] if has_gold or needed else []))
+        is_paid = environments.pays(environments.load_maker(settings))
+        rewards = load_rewards(specs or (["answer"] if (has_gold or needed) and not is_paid else []))
         columns = sorted({name for problem in problems for name in problem.columns})
         by_gold = any(reward.function in (answer, retool) for reward in rewards)
         if by_gold and not has_gold:
@@ -52,7 +54,10 @@ class Scorer:
             _report_faulty_gold(problems)
         for reward in rewards:
             reward.check_arguments({*columns, "answer"} if has_gold else columns)
-        return Scorer(rewards, columns, form=settings.reward_input)
+        if is_paid:
+            rewards = [replace(each, name="environment_2") if each.name == "environment" else each for each in rewards]
+            rewards.insert(0, Reward("environment", environments.environment_reward))
+        return Scorer(rewards, columns, form=settings.reward_input, checks_answers=bool(specs) or not is_paid)
 
     def call_rewards(self, attempts: list[Attempt], collector: Collector) -> list[tuple[Reward, list[float | None]]]:
         """Each reward, with its value for each attempt. Every attempt is also checked against its gold answer."""
@@ -63,7 +68,7 @@ class Scorer:
         arguments = self._arguments(attempts, collector)
         correct = answer(arguments.ours["last_turn"], arguments.ours["gold"], arguments.ours["finished"])
         for attempt, verdict in zip(attempts, correct, strict=True):
-            attempt.correct = verdict
+            attempt.correct = verdict if self.checks_answers else None
         results = []
         for reward in self.rewards:
             if reward.function is answer:
@@ -77,7 +82,8 @@ class Scorer:
         problems = [attempt.question.problem for attempt in attempts]
         ours: dict[str, Any] = {
             "answer": [problem.answer for problem in problems],
-            "prompts": [problem.prompt for problem in problems],
+            "prompts": [attempt.prompt for attempt in attempts],
+            "records": [attempt.record for attempt in attempts],
             "completions": [completion_of(attempt, collector) for attempt in attempts],
             "transcript": [attempt.text for attempt in attempts],
             "last_turn": [attempt.last_turn for attempt in attempts],
@@ -92,18 +98,23 @@ class Scorer:
         }
         reshaped = {"prompts": ours["prompts"], "completions": ours["completions"]}
         if self.form == "text":
-            reshaped["prompts"] = [_as_text(problem.prompt) for problem in problems]
+            reshaped["prompts"] = [_as_text(attempt.prompt) for attempt in attempts]
             reshaped["completions"] = ours["transcript"]
         elif self.form == "messages":
-            reshaped["prompts"] = [as_messages(problem.prompt) for problem in problems]
+            reshaped["prompts"] = [as_messages(attempt.prompt) for attempt in attempts]
             reshaped["completions"] = [_as_messages(attempt, collector) for attempt in attempts]
         columns = {name: [problem.columns.get(name) for problem in problems] for name in self.columns}
-        return Arguments(ours, reshaped, columns, origins=[problem.place for problem in problems])
+        return Arguments(ours, reshaped, columns, origins=[_origin(attempt) for attempt in attempts])
+
+
+def _origin(attempt: Attempt) -> str:
+    place = attempt.question.problem.place
+    return f"{place} with the seed {attempt.record.seed}" if attempt.record else place
 
 
 def completion_of(attempt: Attempt, collector: Collector) -> Any:
     """As in TRL: text for a text prompt, and messages for messages."""
-    return attempt.text if isinstance(attempt.question.problem.prompt, str) else _as_messages(attempt, collector)
+    return attempt.text if isinstance(attempt.prompt, str) else _as_messages(attempt, collector)
 
 
 def _as_text(prompt: Prompt) -> str:
@@ -112,6 +123,11 @@ def _as_text(prompt: Prompt) -> str:
 
 
 def _as_messages(attempt: Attempt, collector: Collector) -> list[dict[str, Any]]:
+    if attempt.record and attempt.record.turns:
+        chat = []
+        for turn in attempt.record.turns:
+            chat += [as_answer(turn.action), *as_messages(turn.observation)]
+        return chat[:-1]  # like any completion, it ends with the model's message
     messages = None
     if collector.toolbox and attempt.calls:
         messages = collector.toolbox.messages(attempt.episode, attempt.calls)

@@ -15,6 +15,12 @@ def _tool_specs(name: str, value: Any) -> tuple[ToolSpec, ...]:
     return tuple(item if callable(item) else path_text(name, item) for item in as_items(value))
 
 
+def _env_spec(name: str, value: Any) -> ToolSpec:
+    if not callable(value) and hasattr(value, "step"):
+        raise UserError(f"every episode needs an environment of its own, so {name} must be the class, not an instance.")
+    return value if callable(value) else path_text(name, value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     prompt_column: str | None = setting(None, "where the data has its prompts; a.b reaches inside a column")
@@ -33,9 +39,15 @@ class TaskSettings:
     )
     unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
 
-    tools: tuple[ToolSpec, ...] = setting((), "calculator, python, file.py:function or none; repeatable", _tool_specs)
+    env: ToolSpec | None = setting(None, "file.py:name or module:name, which makes an environment", _env_spec)
+    env_seconds: float = setting(300.0, "a longer reset or step counts as a hang", above=0, most=86_400)
+    env_workers: int = setting(256, "slow steps that a rank runs at once", least=1)
+
+    tools: tuple[ToolSpec, ...] = setting(
+        (), "calculator, python, file.py:function, file.py:Class or none; repeatable", _tool_specs
+    )
     tool_format: Literal["auto", "template", "tags", "inline"] = setting("auto", "how a call is written")
-    max_turns: int = setting(8, "the model's turns in an episode; a call in the last one ends it unfinished", least=1)
+    max_turns: int | None = setting(None, "an episode is cut off after this many turns; with tools, 8", least=1)
     tool_seconds: float = setting(10.0, "the longest that one call may take", above=0, most=86_400)
     tool_tokens: int = setting(256, "a longer result is cut", least=1)
     tool_workers: int = setting(8, "calls that a rank runs at once", least=1)

@@ -4,11 +4,12 @@ import copy
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nanorl.support import guest
 from nanorl.support.console import UserError, brief, printable, warn
-from nanorl.support.user_code import awaited, describe, import_function
+from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tasks.settings import TaskSettings, ToolSpec
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
@@ -34,10 +35,49 @@ def load_tools(settings: TaskSettings) -> Tools:
         return tools
     for spec in settings.tools:
         name, function = _load_tool(spec, settings)
-        if name in tools:
+        found = _trial_methods(function) if _has_state(function) else {name: function}
+        for name in found.keys() & tools.keys():
             raise UserError(f"--tools has two tools named {name}. Rename one.")
-        tools[name] = function
+        tools |= found
     return tools
+
+
+def tool_class(specs: Sequence[ToolSpec]) -> type | None:
+    """The class among them whose objects are tools with state."""
+    own = [_own_tool(spec) for spec in specs if callable(spec) or ":" in spec]
+    classes = [tool for tool in own if _has_state(tool)]
+    if len(classes) > 1:
+        raise UserError("--tools takes only one class. Put the methods of the others into it.")
+    return classes[0] if classes else None
+
+
+def methods_of(instance: Any) -> dict[str, Callable[..., Any]]:
+    """As in TRL, every public method is a tool, except these two."""
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if not name.startswith("_")]
+    return {name: getattr(instance, name) for name in names if name not in ("reset", "get_reward")}
+
+
+def _has_state(tool: Any) -> bool:
+    return inspect.isclass(tool) and hasattr(tool, "reset")
+
+
+def _trial_methods(with_state: Callable[[], Any]) -> dict[str, Callable[..., Any]]:
+    """They describe the tools to the model. Each episode calls those of its own object."""
+    name = f"the class {name_of(with_state)}"
+    try:
+        methods = methods_of(guest.call(name, with_state))
+    except guest.Failed as failure:
+        raise UserError(f"{name} raised {describe(failure.error)}.") from failure.error
+    if not methods:
+        raise UserError(f"{name} has no method besides reset and get_reward, and so no tool.")
+    return methods
+
+
+def _own_tool(spec: ToolSpec) -> Any:
+    if callable(spec):
+        return spec
+    source, _, name = spec.rpartition(":")
+    return import_function(source, name) if source else None
 
 
 def _load_tool(spec: ToolSpec, settings: TaskSettings) -> tuple[str, Callable[..., Any]]:

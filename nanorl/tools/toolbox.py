@@ -19,6 +19,7 @@ class Toolbox:
         self.tools = tools
         self.tokenizer = tokenizer
         self.settings = settings
+        self.max_turns = settings.max_turns or 8
         self.format = choose_format(settings.tool_format, tokenizer, tools, settings.raw)
         # The calculator answers at once. Without threads the batches, and with them the rounding, repeat exactly.
         self.is_slow = list(tools.values()) != [calculator]

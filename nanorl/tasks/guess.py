@@ -1,0 +1,49 @@
+"""The built-in game. It has Gymnasium's interface, and you can copy it as the start of your own environment."""
+
+import re
+from random import Random
+from typing import Any
+
+NUMBERS = range(10, 40)
+GUESSES = 5
+
+
+class Guess:
+    """Find a number from 10 to 39 in five guesses. Binary search always wins."""
+
+    def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
+        self.secret = Random(seed).choice(NUMBERS)
+        self.guesses = 0
+        return "Guess my number, 10 to 39:", {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        self.guesses += 1
+        numbers = re.findall(r"\b\d{1,9}\b", action)
+        guess = int(numbers[-1]) if numbers else None
+        info = {"first_guess": guess} if self.guesses == 1 and guess in NUMBERS else {}
+        if guess is None:
+            reply = "say a number"
+        elif guess == self.secret:
+            reply = "right"
+        else:
+            reply = "higher" if self.secret > guess else "lower"
+        won = guess == self.secret
+        # Running out of guesses is a rule of the game, so the episode is terminated, and not truncated.
+        return reply, float(won), won or self.guesses == GUESSES, False, info
+
+
+def random_play(seed: int) -> list[str]:
+    """The prompt, and then each guess and its reply, for a player who picks any number that is still possible.
+
+    That player wins 55% of its games. The tiny model is warmed up on them.
+    """
+    game, random = Guess(), Random(f"player/{seed}")
+    texts = [game.reset(seed)[0]]
+    possible = list(NUMBERS)
+    while True:
+        guess = random.choice(possible)
+        reply, _, terminated, _, _ = game.step(str(guess))
+        if terminated:
+            return [*texts, str(guess)]
+        texts += [str(guess), reply]
+        possible = [number for number in possible if (number > guess if reply == "higher" else number < guess)]
