@@ -42,6 +42,15 @@ def family(request, tmp_path_factory):
     return name, Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def test_an_observation_is_the_next_user_message_and_stays_text(family):
+    name, ours, theirs = family
+    chat = [{"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("user", "Again.")]]
+    rendered = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    stop = SPECIAL[name][0]
+    assert ours.decode(ours.encode_observation("Again."), special=True) == rendered.partition("A" + stop)[2]
+    assert ours.encode_observation(stop).count(257) == ours.encode_observation("Again.").count(257)
+
+
 def random_chat(random, stop):
     """The messages, and for each text in them the words by which a warning names it. No text occurs twice."""
     texts = {}

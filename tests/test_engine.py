@@ -116,6 +116,20 @@ def test_other_rows_run_on_while_one_waits_and_nothing_is_prefilled_twice(model)
     torch.testing.assert_close(token_logprobs(net, batch)[0], batch.sampler_logp, atol=1e-5, rtol=0)
 
 
+def test_a_long_observation_takes_one_pass(model):
+    class Verbose(Chatty):
+        def ends_turn(self, action):
+            return True
+
+        def step(self, action):
+            return Step(observation=[7] * 500)
+
+    net, passes = Pretrained(model).load(), []
+    net.register_forward_pre_hook(lambda module, arguments: passes.append(len(arguments[0])))
+    (episode,) = play(net, [[Verbose([1, 2])]], [0], Sampling(max_new_tokens=502))
+    assert passes == [2, 500, 1] and len(episode.told) == 500
+
+
 def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same_run(model, tmp_path, monkeypatch):
     settings = {"entropy_coef": 0.1, "kl_coef": 0.1, "adam_eps": 1e-5}
     with mock.patch.object(scheduler, "play", None), mock.patch.object(chunked_logits, "project", None):

@@ -67,7 +67,7 @@ def _gather_inputs(config: Config, stack: ExitStack) -> Inputs:
     if config.model:
         pretrained = Pretrained(config.model, may_score=algorithm.scalar_head)
     else:
-        pretrained = tiny.create(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        pretrained = tiny.create(Path(stack.enter_context(tempfile.TemporaryDirectory())), config.task)
     if config.resume and config.out:
         pretrained.tokenizer.today = datetime.fromisoformat(run_folder.saved_config(Path(config.out))["began"])
     device = hardware.choose_device(config.device, pretrained.arch)

@@ -65,19 +65,22 @@ def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
 
 
 def is_tiny(model: Pretrained) -> bool:
-    return model.arch == layout.architecture(_CONFIG)
+    return model.arch == layout.architecture(_CONFIG | {"vocab_size": model.arch.vocab})
 
 
-def create(folder: Path) -> Pretrained:
+def create(folder: Path, task: str | None = None) -> Pretrained:
     """The config and the tokenizer. `warm_up` makes the weights."""
+    # The game says these again and again. With one token for each, its episodes are a third as long.
+    phrases = [guess.PROMPT, "higher", "lower"] if task == "guess" else []
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens([_STOP])
+    tokenizer.add_tokens(phrases)
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP})
-    write_json(folder / "config.json", _CONFIG)
+    write_json(folder / "config.json", _CONFIG | {"vocab_size": tokenizer.get_vocab_size()})
     return Pretrained(folder)
 
 

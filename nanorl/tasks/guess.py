@@ -6,6 +6,7 @@ from typing import Any
 
 NUMBERS = range(10, 40)
 GUESSES = 5
+PROMPT = "I have a number from 10 to 39. Guess it in five tries. Reply with one number, and I will say higher or lower."
 
 
 class Guess:
@@ -14,13 +15,15 @@ class Guess:
     def reset(self, seed: int | None = None) -> tuple[str, dict[str, Any]]:
         self.secret = Random(seed).choice(NUMBERS)
         self.guesses = 0
-        return "Guess my number, 10 to 39:", {}
+        return PROMPT, {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         self.guesses += 1
         numbers = re.findall(r"\b\d{1,9}\b", action)
         guess = int(numbers[-1]) if numbers else None
-        info = {"first_guess": guess} if self.guesses == 1 and guess in NUMBERS else {}
+        info = {}
+        if self.guesses == 1 and guess is not None and guess in NUMBERS:
+            info["first_guess_from_middle"] = abs(guess - 24.5)
         if guess is None:
             reply = "say a number"
         elif guess == self.secret:

@@ -53,6 +53,8 @@ class StatefulToolUse(ToolUse):
 
     def _make_and_reset(self) -> Any:
         problem = self.question.problem
-        row = problem.row or {"prompt": problem.prompt, "answer": problem.answer}  # a built-in task has no file
+        row = problem.row or {}
+        if problem.prompt and not row:  # a built-in task has no file
+            row = {"prompt": problem.prompt, "answer": problem.answer}
         instance = self.record.instance = self.maker.instance(self.question.seed)
         return awaited(instance.reset(**own_copy(accepted(instance.reset, row))))
