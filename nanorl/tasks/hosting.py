@@ -178,4 +178,4 @@ class Hosted:
 
 def _is_number(value: Any) -> bool:
     """Python's, numpy's or torch's."""
-    return isinstance(value.item() if getattr(value, "ndim", None) == 0 else value, numbers.Real)
+    return isinstance(value.item() if getattr(value, "ndim", None) == 0 else value, (int, float, numbers.Real))
