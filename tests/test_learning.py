@@ -45,6 +45,14 @@ def test_ppos_critic_explains_a_good_part_of_the_variance(task, tmp_path):
     assert statistics.median(row["value/explained_variance"] for row in metrics(tmp_path)[-50:]) > 0.3
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_grpo_beats_its_teacher_at_guessing_and_starts_in_the_middle(seed, tmp_path):
+    command(tmp_path, task="guess", seed=seed)
+    first, *_, last = metrics(tmp_path)
+    assert first["eval/reward"] <= 0.5 and last["eval/reward"] >= 0.8
+    assert first["eval/env/first_guess_from_middle"] > 7 and last["eval/env/first_guess_from_middle"] < 3
+
+
 def test_grpo_teaches_smollm2_word_problems(tmp_path):
     command(tmp_path, model=SMOLLM, task="word-problems")
     first, *_, last = metrics(tmp_path)

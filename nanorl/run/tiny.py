@@ -41,6 +41,9 @@ _CONFIG = {
     "bos_token_id": None,
     "eos_token_id": 256,
 }
+# The game says these phrases again and again. With one token for each, its episodes are a third as long.
+_GUESS_PHRASES = [guess.PROMPT, "higher", "lower"]
+_GUESS_CONFIG = _CONFIG | {"vocab_size": 257 + len(_GUESS_PHRASES), "num_hidden_layers": 2, "num_attention_heads": 4}
 _WARM_UP_ROWS = 64
 _WARM_UP_TOKENS = 2_000_000  # where it gives up on a task that is beyond it
 
@@ -57,21 +60,21 @@ def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
     if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
-    if task == "guess":
-        return shared | {"lr": 7e-4, "prompts_per_step": 30, "steps": 240, "start_steps": 500, "eval_problems": 500}
+    if task == "guess":  # a longer warm-up would match its teacher, who wins 55% of the games
+        shared |= {"start_steps": 550, "weight_decay": 0.0, "eval_every": 100}
+        return shared | {"lr": 1e-3, "prompts_per_step": 30, "mini_batches": 1, "steps": 400}
     # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
     prompts = 64 if algorithm.critic or algorithm.keep else 128
     return shared | {"lr": 1e-3, "group_size": 4, "prompts_per_step": prompts}
 
 
 def is_tiny(model: Pretrained) -> bool:
-    return model.arch == layout.architecture(_CONFIG | {"vocab_size": model.arch.vocab})
+    return model.arch in (layout.architecture(_CONFIG), layout.architecture(_GUESS_CONFIG))
 
 
 def create(folder: Path, task: str | None = None) -> Pretrained:
     """The config and the tokenizer. `warm_up` makes the weights."""
-    # The game says these again and again. With one token for each, its episodes are a third as long.
-    phrases = [guess.PROMPT, "higher", "lower"] if task == "guess" else []
+    config, phrases = (_GUESS_CONFIG, _GUESS_PHRASES) if task == "guess" else (_CONFIG, [])
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -80,7 +83,7 @@ def create(folder: Path, task: str | None = None) -> Pretrained:
     tokenizer.add_tokens(phrases)
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _STOP})
-    write_json(folder / "config.json", _CONFIG | {"vocab_size": tokenizer.get_vocab_size()})
+    write_json(folder / "config.json", config)
     return Pretrained(folder)
 
 
