@@ -43,7 +43,7 @@ def import_function(source: str, name: str) -> Callable[..., Any]:
     imported = _from_source(source)
     function = getattr(imported.module, name, None)
     if not callable(function):
-        raise UserError(f"{source} has no function or class {name!r}.")
+        raise UserError(f"{source} has no function {name!r}, and no such class.")
     if not imported.changes or inspect.isclass(function):
         return function
 
