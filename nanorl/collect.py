@@ -9,6 +9,7 @@ The stream is the data, shuffled and repeated for ever. A place is an index into
 import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -182,10 +183,11 @@ class Collector:
     def _attempt(
         self, model: Transformer, questions: list[Question], places: list[int], seed: str, samples: int
     ) -> list[Attempt]:
-        with self.clock("sample"):
-            attempts = self.sample(model, questions, [f"{seed}/{place}" for place in places], samples)
-        with self.clock("score"):
-            self.score(attempts)
+        with closing(self):
+            with self.clock("sample"):
+                attempts = self.sample(model, questions, [f"{seed}/{place}" for place in places], samples)
+            with self.clock("score"):
+                self.score(attempts)
         for attempt in attempts:
             attempt.episode.group = places[attempt.episode.group]  # a number that no other group of the run has
             del attempt.question  # every rank has it already, and it may hold objects that cannot be sent
@@ -217,6 +219,11 @@ class Collector:
                 attempt.rewards[reward.name] = value
                 if value is not None:
                     attempt.score = (attempt.score or 0.0) + reward.weight * value
+
+    def close(self) -> None:
+        """Close the user's environments. They stay open for the reward functions, which may look into them."""
+        if self.environments:
+            self.environments.close()
 
     def greedy(self) -> "Collector":
         return replace(self, sampling=replace(self.sampling, temperature=0))

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nanorl.pretrained.tokenizer import Prompt, Tokenizer
-    from nanorl.tasks.hosting import Hosted, Record
+    from nanorl.tasks.games import Game
+    from nanorl.tasks.hosting import Record
     from nanorl.tasks.settings import TaskSettings
     from nanorl.tools.functions import Call
     from nanorl.tools.toolbox import Toolbox
@@ -49,9 +50,6 @@ class Env:
     def step(self, action: list[int]) -> Step:
         raise NotImplementedError
 
-    def close(self) -> None:
-        """Free whatever it holds. This is always called, even after an error."""
-
 
 class OneTurn(Env):
     """A question. The policy answers until it writes an EOS (stop) token, and that ends the episode."""
@@ -75,7 +73,7 @@ class Dialogue(Env):
 
     def __init__(
         self,
-        game: "Hosted",  # the user's object, behind our checks
+        game: "Game",  # the user's object, behind our checks
         encode_prompt: "Callable[[Prompt], list[int]]",
         tokenizer: "Tokenizer",
         settings: "TaskSettings",
@@ -102,9 +100,6 @@ class Dialogue(Env):
         if terminated or truncated or self.turn == self.settings.max_turns:
             return Step(reward=reward, terminated=terminated, truncated=not terminated)
         return Step(observation=self.tokenizer.encode_observation(observation, self.settings.raw), reward=reward)
-
-    def close(self) -> None:
-        self.game.close()
 
 
 class ToolUse(OneTurn):

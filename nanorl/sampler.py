@@ -1,12 +1,11 @@
 """Sampling: the policy writes, one token at a time.
 
-`take_turns` is the loop between agent and environment, and `sample_turn` is the loop over the tokens of one turn.
+`play` is the loop between agent and environment, and `sample_turn` is the loop over the tokens of one turn.
 A token's keys and values never change once they are computed. So we keep them in a KV cache: the prompt is run
 once (the prefill), and after that each new token costs one pass for itself alone (decoding).
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -90,19 +89,13 @@ def play(
     """One episode in each environment, in order. There is one seed for each group."""
     from nanorl.engine import scheduler  # imported here, because it builds on this file
 
-    with ExitStack() as closing:
-        rows = []
-        for group, (envs, seed) in enumerate(zip(groups, seeds, strict=True)):
-            for sample, env in enumerate(envs):
-                closing.callback(env.close)
-                rows.append(Row(env, Episode(env.reset(), group), Random(f"{seed}/{sample}")))
-        if scheduler.is_needed(model, rows, sampling):
-            return scheduler.play(model, rows, sampling)  # the same episodes, sooner
-        return take_turns(model, rows, sampling)
+    rows = []
+    for group, (envs, seed) in enumerate(zip(groups, seeds, strict=True)):
+        for sample, env in enumerate(envs):
+            rows.append(Row(env, Episode(env.reset(), group), Random(f"{seed}/{sample}")))
+    if scheduler.is_needed(model, rows, sampling):
+        return scheduler.play(model, rows, sampling)  # the same episodes, sooner
 
-
-def take_turns(model: Transformer, rows: list[Row], sampling: Sampling) -> list[Episode]:
-    """The policy acts, and the environment answers, until every episode has ended."""
     live = rows
     while live:
         sample_turn(model, live, sampling)

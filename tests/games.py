@@ -1,5 +1,6 @@
 """Environments for the tests. A random model can play them all."""
 
+import io
 import os
 import random
 import sys
@@ -36,6 +37,13 @@ class Hangs(Parity):
             sys.stdout.write("hanging\n")
             sys.stdout.flush()
             time.sleep(100)
+        return super().step(action)
+
+
+class Careless(Parity):
+    def step(self, action):
+        os.chdir("..")
+        sys.stdout = io.StringIO()
         return super().step(action)
 
 

@@ -269,7 +269,7 @@ def failing(method, failure):
     [
         ("step", lambda: 1 / 0, r"step raised ZeroDivisionError.*test_environments.py line"),
         ("step", sys.exit, "step raised SystemExit"),
-        ("step", partial(time.sleep, 20), "step did not return within --env-seconds 2"),
+        ("step", partial(time.sleep, 20), "step did not return within 2 seconds"),
         ("step", lambda: ("a", 1.0, True, {}), r"must return \(observation, reward, terminated, truncated, info\)"),
         ("step", lambda: ("a", float("nan"), True, False, {}), "a finite number, and not nan"),
         ("step", lambda: ("a", "1", True, False, {}), "a finite number"),
@@ -287,6 +287,47 @@ def test_a_failure_saves_the_run_names_the_seed_and_closes_every_environment(met
     (broken,) = [each for each in made if each.fails]
     assert f"Broken, with the seed {broken.seed}" in str(raised.value) and "saved as of step 2" in str(raised.value)
     assert [each.closed for each in made] == [1] * len(made)
+
+
+def test_rewards_see_open_environments_and_then_all_close_at_once(model):
+    all_are_closing = threading.Barrier(16)
+    closed = []
+
+    class Shared(Parity):
+        def close(self):
+            if self.seed in TRAINING_SEEDS:
+                all_are_closing.wait(20)
+                closed.append(self)
+
+    _, attempts, _ = collect(model, Shared, reward=lambda environments: [env in closed for env in environments])
+    assert len(closed) == 16 and {attempt.rewards["<lambda>"] for attempt in attempts} == {0}
+
+
+def test_one_object_for_all_episodes_is_refused_and_a_reset_without_a_seed_gets_a_warning(model, capsys):
+    only = Parity()
+    with pytest.raises(UserError, match="another episode has the same object"):
+        collect(model, lambda: only)
+
+    class Unseeded(Parity):
+        def reset(self):
+            return super().reset(0)
+
+    collect(model, Unseeded)
+    assert capsys.readouterr().err.count("takes no seed") == 1
+
+
+def test_only_episodes_that_ran_out_of_tokens_are_blamed_on_that_limit(model, tmp_path, capsys):
+    out = play(model, tmp_path / "turns", max_turns=1, steps=8)
+    assert (metrics(out)[-1]["truncated"], metrics(out)[-1]["out_of_tokens"]) == (1, 0)
+    assert "--max-new-tokens" not in capsys.readouterr().err
+    play(model, tmp_path / "tokens", max_new_tokens=2, steps=8)
+    assert "--max-new-tokens" in capsys.readouterr().err
+
+
+def test_sample_py_keeps_its_output_and_its_folder(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["sample", *flags(model=model, env=f"{GAMES}:Careless", eval_problems=2, out="a.jsonl")]) == 0
+    assert "2 problems" in capsys.readouterr().out and len((tmp_path / "a.jsonl").read_text().splitlines()) == 2
 
 
 def test_a_close_that_fails_is_one_warning(model, capsys):

@@ -68,12 +68,22 @@ def test_each_episode_has_its_own_tools_and_is_paid_by_get_reward(tmp_path):
     def scripted(row, token, logp):
         act(row, script[sum(row.episode.acted)], logp)
 
+    class InOneThread(Counter):
+        def __getattribute__(self, name):
+            state = object.__getattribute__(self, "__dict__")
+            if name == "target":  # read in reset and in get_reward
+                assert state.setdefault("thread", threading.get_ident()) == threading.get_ident()
+            return object.__getattribute__(self, name)
+
+        def add(self, amount: int):
+            return super().add(amount) if self.target else None
+
     def value(environments):
         return [counter.value for counter in environments]
 
     rows = [{"prompt": [{"role": "user", "content": "Hello. "}], "target": target} for target in (6, 7)]
     hp = nanorl.Hyperparameters(prompts_per_step=2, group_size=3, max_new_tokens=400)
-    source = nanorl.make_source(policy, rows, (value, 0), hp, algo="grpo", tools=Counter)
+    source = nanorl.make_source(policy, rows, (value, 0), hp, algo="grpo", tools=InOneThread)
     with mock.patch.object(sampler.Row, "act", scripted):
         source.collect(policy.model)
     seen = {
@@ -102,6 +112,8 @@ def test_a_class_that_fails_is_named_with_the_seed(model, tmp_path):
 
     with pytest.raises(UserError, match="the reward environment returned .* with the seed 0"):
         train(model, tmp_path, tools=Broken)
+    with pytest.raises(UserError, match="needs a reset method"):
+        nanorl.Config(tools=type("Unready", (), {"get_reward": Counter.get_reward}))
     with pytest.raises(UserError, match="Counter, with the seed 0 and data row .: reset raised ValueError"):
         train(model, tmp_path / "other", tools=Counter, data=[{"target": "x"}, {"target": "y"}])
 

@@ -177,15 +177,17 @@ def ties(log: Log) -> Findings:
 
 
 def truncation(log: Log) -> Findings:
-    if (recent := lately(log, "truncated")) is None or recent < 0.1:
+    metric = "out_of_tokens" if log.values("out_of_tokens") else "truncated"  # an environment has its own limits
+    recent = lately(log, metric)
+    if recent is None or recent < 0.1:
         return
-    shares = log.values("truncated")
+    shares = log.values(metric)
     share = fmean(shares) if abs(fmean(shares) - recent) < 0.02 else recent
     limit = log.settings.get("max_new_tokens") or max(log.values("length/max"), default=None)
     evidence = f"{share:.0%} of answers are cut off at the " + (f"{limit:,.0f}-token limit." if limit else "limit.")
     advice = "The limit is then part of the reward. Unless they should learn to be brief, raise --max-new-tokens"
     advice += " or --max-turns." if log.values("tools/used") else "."
-    yield Finding("truncation", if_settled(log, "truncated") if share > 0.5 else "note", evidence, advice, "11_dapo")
+    yield Finding("truncation", if_settled(log, metric) if share > 0.5 else "note", evidence, advice, "11_dapo")
 
 
 def entropy(log: Log) -> Findings:

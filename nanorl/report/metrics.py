@@ -99,6 +99,9 @@ def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hype
         "length/finished": _mean(sum(a.episode.acted) for a in attempts if a.episode.finished),
         "truncated": _mean(not attempt.episode.finished for attempt in attempts),
     }
+    if attempts[0].record and attempts[0].record.turns is not None:  # an environment may cut an episode off itself
+        episodes = [attempt.episode for attempt in attempts]
+        row["out_of_tokens"] = _mean(not e.finished and len(e.completion) >= hp.max_new_tokens for e in episodes)
     if attempts[0].calls is not None:
         calls = [attempt.calls or [] for attempt in attempts]
         row |= {

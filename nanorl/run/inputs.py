@@ -22,6 +22,7 @@ from nanorl.run import hardware, memory, setup, tiny
 from nanorl.run.config import Config, values_of
 from nanorl.run.saved_settings import described, python_objects
 from nanorl.sampler import Sampling
+from nanorl.support import guest
 from nanorl.support.console import UserError, brief, printable, say, warn
 from nanorl.support.declarations import warn_if_source_is_presumed
 from nanorl.support.flags import as_flags
@@ -129,9 +130,10 @@ class Inputs:
         text = first.problem.demonstration or "I do not know."
         episode = Episode(first.prompt, completion=tokenizer.encode(text) + tokenizer.stop_ids[:1], finished=True)
         attempt = Attempt(first, episode, text)
-        if self.collector.environments:
-            self._try_one_turn(attempt)
-        self.collector.score([attempt])
+        with guest.settings_kept(), closing(self.collector):
+            if self.collector.environments:
+                self._try_one_turn(attempt)
+            self.collector.score([attempt])
         for name, value in attempt.rewards.items():
             say(f"reward {name} gives {value} for the completion {brief(text, 200)}")
         toolbox = self.collector.toolbox
@@ -140,9 +142,9 @@ class Inputs:
         say(self.estimate.describe(hardware.capacity(self.device)))
 
     def _try_one_turn(self, attempt: Attempt) -> None:
-        with closing(self.collector.make_env(attempt.question)) as env:
-            env.reset()
-            step = env.step(attempt.episode.completion)
+        env = self.collector.make_env(attempt.question)
+        env.reset()
+        step = env.step(attempt.episode.completion)
         attempt.record = env.record
         if step.observation:
             text = self.collector.tokenizer.decode(step.observation, special=True)

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -84,7 +85,7 @@ class Policy:
         setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
         # The first prompt gets the seed itself, as in sample.py.
         seeds = [f"{chosen.seed}/{number}" if number else str(chosen.seed) for number in range(len(questions))]
-        with hardware.out_of_memory_says("Lower sampler_rows or max_new_tokens."):
+        with hardware.out_of_memory_says("Lower sampler_rows or max_new_tokens."), closing(collector):
             return [attempt.text for attempt in collector.sample(self.model, questions, seeds, chosen.samples)]
 
     def learner(self, lr: float, **adamw: Any) -> Learner:

@@ -14,6 +14,7 @@ from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, run_folder, setup
 from nanorl.run.policy import Dtype, GenerateSettings, pose
+from nanorl.support import guest
 from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import path_text, setting
 from nanorl.tasks import catalog
@@ -82,7 +83,8 @@ def _continue(config: SampleConfig, pretrained: Pretrained, text: str) -> None:
     streamer = _Streamer(collector.tokenizer)
     if not config.json and not config.reward:
         collector.sampling = replace(collector.sampling, on_token=streamer)
-    attempts = collector.sample(model, questions, [str(config.seed)], config.samples)
+    with guest.settings_kept():
+        attempts = collector.sample(model, questions, [str(config.seed)], config.samples)
 
     if config.reward:  # best-of-N
         collector.score(attempts)
@@ -141,7 +143,8 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     questions = setup.make_questions(problems, collector, pretrained.arch, raw=config.raw, max_prompt_tokens=limit)
     model = _load_models(config, pretrained, collector, questions)
     out = _claim(config.out)
-    attempts = collector.attempt(model, questions, range(len(questions)), f"{config.seed}/eval", config.samples)
+    with guest.settings_kept():
+        attempts = collector.attempt(model, questions, range(len(questions)), f"{config.seed}/eval", config.samples)
     run_folder.append(out, sample_rows(attempts, 0, "eval"))
     note(f"the completions are in {out}")
 

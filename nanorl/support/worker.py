@@ -1,16 +1,24 @@
 """A thread that runs the user's code for one episode, so that we can stop waiting for it."""
 
+import inspect
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from nanorl.support import signals
 from nanorl.support.guest import Failed
+from nanorl.support.user_code import awaited
 
 _GRACE = 2.0  # seconds. A call that is younger than this is not taken to hang.
+
+
+class Task(NamedTuple):
+    result: "futures.Future[Any]"
+    began: float
 
 
 class Worker:
@@ -18,37 +26,41 @@ class Worker:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None] = queue.SimpleQueue()
-        self._latest: futures.Future[Any] | None = None
-        self._began = 0.0
+        self._latest: Task | None = None
         self._ended = False
         threading.Thread(target=self._serve, daemon=True).start()  # a daemon, since it may never return
 
     def _serve(self) -> None:
         for work, result in iter(self._calls.get, None):
             try:
-                result.set_result(work())
+                value = work()
+                result.set_result(awaited(value) if inspect.isawaitable(value) else value)
             except BaseException as error:  # sys.exit too
                 result.set_exception(Failed(error))
 
-    def call(self, name: str, work: Callable[[], Any], seconds: float) -> Any:
-        """`work()`. Raises Failed if it does, and TimeoutError if it hangs. A message about a stop calls it `name`."""
-        result: futures.Future[Any] = futures.Future()
-        self._latest, self._began = result, time.monotonic()
-        self._calls.put((work, result))
-        while True:
-            try:
-                return result.result(timeout=min(seconds, 0.1))
-            except TimeoutError:
-                waited = time.monotonic() - self._began
-                if waited > seconds or self._ended:
-                    raise
-                if waited > _GRACE:
-                    signals.stop_if_asked(inside=name)
+    def start(self, work: Callable[[], Any]) -> Task:
+        task = self._latest = Task(futures.Future(), time.monotonic())
+        self._calls.put((work, task.result))
+        return task
+
+    def wait(self, task: Task, name: str, seconds: float) -> Any:
+        """Its result. Raises Failed if it raised, and TimeoutError if it hangs. A stop's message calls it `name`."""
+        while not task.result.done():
+            waited = time.monotonic() - task.began
+            if waited > seconds or self._ended:
+                raise TimeoutError
+            if waited > _GRACE:
+                signals.stop_if_asked(inside=name)
+            with suppress(TimeoutError):
+                return task.result.result(timeout=0.1)
+        return task.result.result()
 
     def is_stuck(self) -> bool:
         """Whether its last call has still not returned. A recent one gets a moment to finish."""
-        grace_left = max(0.0, self._began + _GRACE - time.monotonic())
-        return self._latest is not None and not futures.wait([self._latest], grace_left).done
+        if self._latest is None:
+            return False
+        grace_left = max(0.0, self._latest.began + _GRACE - time.monotonic())
+        return not futures.wait([self._latest.result], grace_left).done
 
     def end(self) -> None:
         self._ended = True

@@ -163,10 +163,11 @@ def _warn_of_odd_prompts(train: list[Problem], name: str) -> None:
 def _hold_out_a_tenth(problems: list[Problem], name: str) -> Task:
     stems = _stems(problems)
     prompts = list(dict.fromkeys(stems))
+    noun = "prompt" if problems[0].row is None else "distinct row"
     if len(prompts) < 2:
-        raise UserError(f"{name} has one prompt, so none can be held out. Add rows, or give --eval-data.")
+        raise UserError(f"{name} has one {noun}, so none can be held out. Add rows, or give --eval-data.")
     count = min(max(1, len(prompts) // 10), 1000)
-    note(f"no --eval-data, so {count:,} of the {len(prompts):,} prompts in {name} are held out.")
+    note(f"no --eval-data, so {count:,} of the {len(prompts):,} {noun}s in {name} are held out.")
     return hold_out(problems, stems, set(Random("hold out").sample(prompts, count)))
 
 

@@ -1,7 +1,7 @@
 """From --env, or from a class among --tools, to an environment for each episode."""
 
-import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,14 @@ from nanorl.collect import Question
 from nanorl.env import Dialogue, Env
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Prompt
+from nanorl.support import guest
 from nanorl.support.console import UserError, brief, note, printable
-from nanorl.support.user_code import awaited, import_function, name_of
+from nanorl.support.user_code import import_function, name_of
 from nanorl.tasks.cells import Row, lookup
 from nanorl.tasks.columns import has_prompts
+from nanorl.tasks.games import Game
 from nanorl.tasks.guess import Guess
-from nanorl.tasks.hosting import Hosted, Maker, Record
+from nanorl.tasks.hosting import Host, Maker, Record
 from nanorl.tasks.problems import Problem
 from nanorl.tasks.reader import as_problems, gold_in, restyled_all
 from nanorl.tasks.settings import TaskSettings
@@ -50,13 +52,7 @@ def pays(maker: Maker | None) -> bool:
 
 def environment_reward(records: list[Record]) -> list[Any]:
     """The sum over an episode's turns, or what a class of tools says in the end."""
-    return awaited([_total(record) for record in records])
-
-
-def _total(record: Record) -> Any:
-    if record.turns is None:
-        return record.instance.get_reward()
-    return math.fsum(turn.reward for turn in record.turns)
+    return [record.total_reward() for record in records if record.total_reward]
 
 
 def problems_of(rows: Sequence[Row], source: str, settings: TaskSettings) -> list[Problem]:
@@ -68,7 +64,7 @@ def problems_of(rows: Sequence[Row], source: str, settings: TaskSettings) -> lis
         unposed = [Problem("", gold_in(lookup(row, column)), columns=row, origin=origin) for origin, row in rows]
         problems = restyled_all(unposed, settings)
     names = dict.fromkeys(name for _, row in rows for name in row)
-    note(printable(f"each of the {len(rows):,} rows of {source} goes to reset, with the columns {', '.join(names)}."))
+    note(printable(f"reset gets each row of {source} ({len(rows):,} in all), with the columns {', '.join(names)}."))
     return [replace(problem, row=row) for problem, (_, row) in zip(problems, rows, strict=True)]
 
 
@@ -86,8 +82,11 @@ class Environments:
             return self._encode_prompt(prompt, question, max_new_tokens)
 
         if self.toolbox:
-            return StatefulToolUse(self.maker, question, encode_prompt, self.toolbox, max_new_tokens)
-        return Dialogue(Hosted(self.maker, question), encode_prompt, self.tokenizer, self.settings)
+            return StatefulToolUse(Host(self.maker, question), encode_prompt, self.toolbox, max_new_tokens)
+        return Dialogue(Game(self.maker, question), encode_prompt, self.tokenizer, self.settings)
+
+    def close(self) -> None:
+        self.maker.close_all()
 
     def questions(self, problems: Sequence[Problem], context: int, max_new_tokens: int) -> list[Question]:
         """With the seeds 0, 1, 2 ..., which training replaces. One trial `reset` shows mistakes before any slow work.
@@ -95,11 +94,8 @@ class Environments:
         Its prompt stands in for the others, in the estimate of memory.
         """
         self.context = context
-        env = self.make(Question(problems[0], [], []), max_new_tokens)
-        try:
-            prompt = env.reset()
-        finally:
-            env.close()
+        with guest.settings_kept(), closing(self):
+            prompt = self.make(Question(problems[0], [], []), max_new_tokens).reset()
         return [Question(problem, prompt, [], seed=seed) for seed, problem in enumerate(problems)]
 
     def _encode_prompt(self, prompt: Prompt, question: Question, max_new_tokens: int) -> list[int]:

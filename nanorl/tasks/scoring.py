@@ -39,6 +39,11 @@ class Scorer:
         rewards = load_rewards(specs or (["answer"] if (has_gold or needed) and not is_paid else []))
         columns = sorted({name for problem in problems for name in problem.columns})
         by_gold = any(reward.function in (answer, retool) for reward in rewards)
+        if by_gold and problems[0] is environments.FROM_A_SEED:
+            raise UserError(
+                "without --data there are no gold answers. Give a --reward of your own, or a class of tools a "
+                "get_reward method. An environment in Gymnasium's shape goes to --env, and pays by itself."
+            )
         if by_gold and not has_gold:
             raise UserError(
                 f"the data has no gold answers to score with: besides the prompt, its columns are {columns}. "

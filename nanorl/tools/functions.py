@@ -58,6 +58,8 @@ def methods_of(instance: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _has_state(tool: Any) -> bool:
+    if inspect.isclass(tool) and hasattr(tool, "get_reward") and not hasattr(tool, "reset"):
+        raise UserError(f"the class {name_of(tool)} needs a reset method, to be a class of tools.")
     return inspect.isclass(tool) and hasattr(tool, "reset")
 
 
