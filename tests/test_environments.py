@@ -299,8 +299,11 @@ def test_rewards_see_open_environments_and_then_all_close_at_once(model):
                 all_are_closing.wait(20)
                 closed.append(self)
 
-    _, attempts, _ = collect(model, Shared, reward=lambda environments: [env in closed for env in environments])
-    assert len(closed) == 16 and {attempt.rewards["<lambda>"] for attempt in attempts} == {0}
+    def is_closed(environments):
+        return [env in closed for env in environments]
+
+    _, attempts, _ = collect(model, Shared, reward=is_closed)
+    assert len(closed) == 16 and {attempt.rewards["is_closed"] for attempt in attempts} == {0}
 
 
 def test_one_object_for_all_episodes_is_refused_and_a_reset_without_a_seed_gets_a_warning(model, capsys):

@@ -31,6 +31,7 @@ MISTAKES = {
         "+ e.acted[: len(e.completion) - e.finished] for",
     ),
     "padding after the stop token unmasked": ("rollouts.py", "+ e.acted for", "+ [True] * (time - len(e.prompt)) for"),
+    "every turn is paid at the end": ("rollouts.py", "if self.turn_reward is None else", "if True else"),
     "a tool's tokens are trained on": ("rollouts.py", "position not in self.told", "True"),
     "attention sees the future": ("packing.py", "is_causal=True", "is_causal=False"),
     "min for max in the clip": ("losses/ppo.py", "loss = torch.maximum(", "loss = torch.minimum("),
