@@ -61,7 +61,7 @@ def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
     if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
     if task == "guess":  # a longer warm-up would match its teacher, who wins 55% of the games
-        shared |= {"start_steps": 550, "weight_decay": 0.0, "eval_every": 100}
+        shared |= {"start_steps": 550, "weight_decay": 0.0, "eval_every": 100, "max_new_tokens": 64}
         return shared | {"lr": 1e-3, "prompts_per_step": 30, "mini_batches": 1, "steps": 400}
     # Many prompts teach more than large groups do. A critic and refills each double the cost of one.
     prompts = 64 if algorithm.critic or algorithm.keep else 128

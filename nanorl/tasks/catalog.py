@@ -40,7 +40,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "mini_batches": 1,
     },
     "calculator": {"max_new_tokens": 40, "tools": ("calculator",)},
-    "guess": {"max_new_tokens": 64, "env": "guess"},
+    "guess": {"env": "guess"},
     "gsm8k": {"max_new_tokens": 256},
     "sentiment": {"max_new_tokens": 32},
     "tldr": {"max_new_tokens": 53, "max_prompt_tokens": 640},
