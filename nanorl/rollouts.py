@@ -26,12 +26,8 @@ class Episode:
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
     finished: bool = False  # it reached its own end, and was not cut off by a limit
     told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
-    turn_rewards: dict[int, float] = field(default_factory=dict)  # by the position of each turn's last action token
-
-    @property
-    def reward(self) -> float | None:
-        """The sum of the environment's rewards, if it gave any."""
-        return math.fsum(self.turn_rewards.values()) if self.turn_rewards else None
+    reward: float | None = None  # the sum of the environment's rewards, if it gave any
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # its parts, by the position of each turn's last token
 
     @property
     def acted(self) -> list[bool]:
@@ -40,6 +36,11 @@ class Episode:
     def append_action(self, token: int, logp: float) -> None:
         self.completion.append(token)
         self.logp.append(logp)
+
+    def append_reward(self, reward: float) -> None:
+        """For the turn that has just ended."""
+        self.turn_rewards[len(self.completion) - 1] = reward
+        self.reward = math.fsum(self.turn_rewards.values())
 
     def append_observation(self, tokens: list[int]) -> None:
         for token in tokens:

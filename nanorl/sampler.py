@@ -51,7 +51,7 @@ class Row:
 
     def end_turn(self, step: Step) -> None:
         if step.reward is not None:
-            self.episode.turn_rewards[len(self.episode.completion) - 1] = step.reward
+            self.episode.append_reward(step.reward)
         self.episode.finished = step.terminated
         self.done = step.terminated or step.truncated
         self.action, self.turn_ended = [], False
