@@ -168,7 +168,7 @@ class Rollouts:
 
     def total_reward(self) -> Tensor:  # [prompts, group]; NaN for a row without a score
         """The sum of `reward`. Adding only the penalties to the score keeps equal scores equal, despite rounding."""
-        return self.by_group(self.score + (self.reward - self.placed_score()).sum(-1))
+        return self.by_group(self.score + (self.reward.sum(-1) - self.placed_score().sum(-1)))
 
     def split(self, parts: int) -> list["Rollouts"]:
         """Mini-batches: whole groups, shared out as evenly as they go."""
