@@ -221,7 +221,7 @@ class Collector:
                     attempt.score = (attempt.score or 0.0) + reward.weight * value
 
     def close(self) -> None:
-        """Close the user's environments. They stay open for the reward functions, which may look into them."""
+        """Close the user's environments. Call this after `score`, because a reward function may read them."""
         if self.environments:
             self.environments.close()
 

@@ -83,7 +83,7 @@ class Dialogue(Env):
         self.tokenizer = tokenizer
         self.settings = settings
         self.record = game.record
-        self.slow = True  # until we know better
+        self.slow = True  # any game may turn out to be slow; `ends_turn` puts in what has been measured
         self.turn = 0
 
     def reset(self) -> list[int]:

@@ -159,7 +159,7 @@ class _Scheduler:
                 self._step_environment(flight)
             if self.sampling.on_token:
                 self.sampling.on_token(row.episode)
-            if not (flight.is_writing and self._goes_on(flight)):  # so is whatever was drawn beyond here
+            if not (flight.is_writing and self._goes_on(flight)):  # tokens drawn after this one are dropped
                 return
 
     def _step_environment(self, flight: _Flight) -> None:

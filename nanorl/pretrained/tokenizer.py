@@ -108,7 +108,7 @@ class Tokenizer:
         prompt, whole = self._encode_all([(prompt_text, False), (prompt_text + text, False)])
         # The model gets the prompt's own tokens, so no token may reach across its end.
         turn = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._encode_rendered(text)
-        stops = [place for place, token in enumerate(turn) if token in self._special_stops]
+        stops = self._stop_positions(turn)
         return prompt, turn[: stops[0] + 1] if stops else turn + self.stop_ids[:1]
 
     def encode_observation(self, text: str, raw: bool = False) -> list[int]:
@@ -120,7 +120,7 @@ class Tokenizer:
         if not found:
             raise UserError("the model's chat template leaves out earlier answers, so it has no turns. Give --raw.")
         ids = self._encode_rendered(rest)
-        stops = [place for place, token in enumerate(ids) if token in self._special_stops]
+        stops = self._stop_positions(ids)
         ends_the_answer = stops and not self.decode(ids[: stops[0]], special=True).strip()
         return ids[stops[0] + 1 :] if ends_the_answer else ids  # the model has written that stop token itself
 
@@ -130,10 +130,13 @@ class Tokenizer:
 
     def with_stop(self, ids: list[int]) -> list[int]:
         """Text that a chat template has already rendered ends with its own stop token, and gets no second one."""
-        stops = [place for place, token in enumerate(ids) if token in self._special_stops]
+        stops = self._stop_positions(ids)
         if stops and not self.decode(ids[stops[-1] + 1 :], special=True).strip():
             return ids[: stops[-1] + 1]
         return ids + self.stop_ids[:1]
+
+    def _stop_positions(self, ids: list[int]) -> list[int]:
+        return [position for position, token in enumerate(ids) if token in self._special_stops]
 
     def _prompt_text(self, prompt: Prompt, raw: bool) -> tuple[str, bool]:
         """The text, and whether the tokenizer is to add its BOS. A template writes its own."""

@@ -41,8 +41,8 @@ class Scorer:
         by_gold = any(reward.function in (answer, retool) for reward in rewards)
         if by_gold and problems[0] is environments.FROM_A_SEED:
             raise UserError(
-                "without --data there are no gold answers. Give a --reward of your own, or a class of tools a "
-                "get_reward method. An environment in Gymnasium's shape goes to --env, and pays by itself."
+                "without --data there are no gold answers. Give your own --reward, or add a get_reward method to "
+                "your class of tools. If the class has Gymnasium's interface, give it to --env."
             )
         if by_gold and not has_gold:
             raise UserError(
@@ -71,13 +71,14 @@ class Scorer:
         for attempt in attempts:
             attempt.last_turn = _last_turn(attempt, collector)
         arguments = self._arguments(attempts, collector)
-        correct = answer(arguments.ours["last_turn"], arguments.ours["gold"], arguments.ours["finished"])
-        for attempt, verdict in zip(attempts, correct, strict=True):
-            attempt.correct = verdict if self.checks_answers else None
+        if self.checks_answers:
+            correct = answer(arguments.ours["last_turn"], arguments.ours["gold"], arguments.ours["finished"])
+            for attempt, verdict in zip(attempts, correct, strict=True):
+                attempt.correct = verdict
         results = []
         for reward in self.rewards:
             if reward.function is answer:
-                results.append((reward, correct))
+                results.append((reward, [attempt.correct for attempt in attempts]))
             else:
                 results.append((reward, reward(arguments)))
         signals.stop_if_asked()  # the signal may have killed a reward's or a tool's own process, and so spoiled a score

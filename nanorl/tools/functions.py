@@ -36,8 +36,9 @@ def load_tools(settings: TaskSettings) -> Tools:
     for spec in settings.tools:
         name, function = _load_tool(spec, settings)
         found = _trial_methods(function) if _has_state(function) else {name: function}
-        for name in found.keys() & tools.keys():
-            raise UserError(f"--tools has two tools named {name}. Rename one.")
+        repeated = found.keys() & tools.keys()
+        if repeated:
+            raise UserError(f"--tools has two tools named {min(repeated)}. Rename one.")
         tools |= found
     return tools
 
