@@ -303,6 +303,9 @@ class Run:
         try:
             with guest.settings_kept():  # the user's tools run in here
                 yield
+            # A signal may have killed a reward's own process, and so spoiled a score. We ask only now, when every rank
+            # has scored, so that a rank whose reward hangs gets to name it first.
+            parallel.gather(signals.stop_if_asked)
         except torch.OutOfMemoryError as error:
             if not parallel.is_shared(error):  # saving needs every rank, and the others are waiting elsewhere
                 raise

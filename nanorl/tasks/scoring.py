@@ -10,7 +10,6 @@ from typing import Any
 
 from nanorl.collect import Attempt, Collector
 from nanorl.pretrained.tokenizer import Prompt, as_answer, as_messages
-from nanorl.support import signals
 from nanorl.support.console import UserError, brief, note, speaks, warn
 from nanorl.tasks import environments, latex
 from nanorl.tasks.answers import fault_of
@@ -81,7 +80,6 @@ class Scorer:
                 results.append((reward, [attempt.correct for attempt in attempts]))
             else:
                 results.append((reward, reward(arguments)))
-        signals.stop_if_asked()  # the signal may have killed a reward's or a tool's own process, and so spoiled a score
         return results
 
     def _arguments(self, attempts: list[Attempt], collector: Collector) -> Arguments:
