@@ -2,6 +2,7 @@
 
 SmolLM2-135M-Instruct answers GSM8K's first prompts: 4 prompts x 8 samples of up to 128 tokens, a KL of 0.001, and one
 update. Each side's first step is not counted. The speedup is per sampled token, since the sides' answers differ.
+With --lora-rank, both sides train adapters on every linear layer of the blocks.
 """
 
 import functools
@@ -28,7 +29,7 @@ def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
     return [float(row % GROUP) for row in range(len(completion_ids))]
 
 
-def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS) -> None:
+def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: int = 0) -> None:
     """The training command itself, with its default memory settings."""
     folder, take_step = Path(tempfile.mkdtemp()), steps.Run._take_step
 
@@ -50,6 +51,7 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS) -> None:
         max_new_tokens=NEW_TOKENS,
         kl_coef=KL,
         mini_batches=1,
+        lora_rank=lora_rank,
         device="cpu",
         out=folder / "run",
         quiet=True,
@@ -62,7 +64,17 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS) -> None:
         nanorl.train(config)
 
 
-def run_trl(asked: list[Any], turn: Turn, rows_at_once: int) -> None:
+def peft_config(lora_rank: int) -> Any:
+    """PEFT's settings for the adapters that --lora-rank makes."""
+    from peft import LoraConfig
+
+    if not lora_rank:
+        return None
+    alpha = int(nanorl.LoRA(lora_rank).alpha)
+    return LoraConfig(r=lora_rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> None:
     """With no recomputation, and pure bf16 weights where the CPU is fast at them."""
     from datasets import Dataset
     from transformers import TrainerCallback
@@ -95,7 +107,8 @@ def run_trl(asked: list[Any], turn: Turn, rows_at_once: int) -> None:
         disable_tqdm=True,
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in asked])
-    GRPOTrainer(MODEL, reward_funcs=reward, args=config, train_dataset=data, callbacks=[callback]).train()
+    adapters = peft_config(lora_rank)
+    GRPOTrainer(MODEL, reward, args=config, train_dataset=data, callbacks=[callback], peft_config=adapters).train()
 
 
 def matrix_rate(rows: int) -> float:
@@ -112,25 +125,33 @@ def matrix_rate(rows: int) -> float:
     return 2 * rows * weight.numel() / min(statistics.median(seconds(p) for _ in range(50)) for p in products)
 
 
-def floor(prompt_tokens: float, new_tokens: float) -> float:
-    """Seconds for the products alone: sampling, the reference, and a forward and a backward pass, which count as 3."""
+def floor(prompt_tokens: float, new_tokens: float, lora_rank: int) -> float:
+    """Seconds for the products alone: sampling, the reference, and a forward and a backward pass.
+
+    The backward pass counts as two forward ones, or as one if the weights are frozen.
+    """
+    passes = 3 if lora_rank else 4
     hardware.reuse_freed_memory()
     arch = Pretrained(MODEL).arch
     weights = memory.parameter_count(arch)
     prefill, decode = 2 * (weights - arch.vocab * arch.width) * prompt_tokens, 2 * weights * new_tokens
-    return decode / matrix_rate(PROMPTS * GROUP) + (prefill + 4 * (prefill + decode)) / matrix_rate(2048)
+    return decode / matrix_rate(PROMPTS * GROUP) + (prefill + passes * (prefill + decode)) / matrix_rate(2048)
 
 
 def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("--trl-rows", type=int, default=4, choices=[1, 2, 4, 8, 16, 32], help="in its micro-batch")
+    parser.add_argument("--lora-rank", type=int, default=0, help="on both sides")
     given = parser.parse_args()
     asked, turn = questions(given.data)[: PROMPTS * (given.rounds + 1)], Turn(warm_up=True)
+    if given.side == "TRL":
+        return run_trl(asked, turn, given.trl_rows, given.lora_rank)
     if given.side:
-        return run_trl(asked, turn, given.trl_rows) if given.side == "TRL" else run_ours(asked, turn)
+        return run_ours(asked, turn, lora_rank=given.lora_rank)
     figures = take_turns(["nanorl", "TRL"], given.rounds, {"TRL": ALLOCATOR})
     tokenizer, ours = Pretrained(MODEL).tokenizer, figures["nanorl"]
-    least = floor(sum(len(tokenizer.encode_prompt(q)) for q in asked[PROMPTS:]) / given.rounds, ours["tokens"])
+    prompt_tokens = sum(len(tokenizer.encode_prompt(question)) for question in asked[PROMPTS:]) / given.rounds
+    least = floor(prompt_tokens, ours["tokens"], given.lora_rank)
     ratios = {"speedup": ours["rate"] / figures["TRL"]["rate"], "floor_ratio": ours["seconds"] / least}
     words = (
         f"{ratios['speedup']:.2f} times TRL's speed, and {ratios['floor_ratio']:.2f} times the floor of {least:.1f} s"

@@ -5,7 +5,8 @@ A trick is timed on the phase that it touches. The update is timed on half of th
 
 import statistics
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -15,8 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from turns import CPU, DTYPE, GROUP, KL, MODEL, NEW_TOKENS, PROMPTS, conclude, flags, questions, spread
 
-from nanorl import Hyperparameters, Rollouts, logprobs, sampler
-from nanorl.engine import attention, batching, chunked_logits, packed_weights
+from nanorl import Hyperparameters, Rollouts, logprobs, model, sampler
+from nanorl.engine import attention, decode_attention, fused_layers, packed_weights, scheduler
+from nanorl.engine.decode_attention import PAGE, Slots, keys_and_values
+from nanorl.engine.paged_cache import Text
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
 from nanorl.losses.grpo import GRPO
@@ -24,18 +27,36 @@ from nanorl.packing import Packing
 from nanorl.pretrained import Pretrained
 from nanorl.run import hardware
 
-sdpa, prefill, micro_batches = F.scaled_dot_product_attention, sampler.KVCache.prefill, batching.micro_batches
+
+def copying_pages(memory: Tensor, slots: Slots, heads: int) -> model.Attend:
+    """The plain way to read a cache in pages: copy them into rows, for SDPA."""
+    table = slots.page_table[:, : int(slots.newest.max()) // PAGE + 1]
+    page, slot = table.gather(1, slots.newest[:, None] // PAGE)[:, 0], slots.newest % PAGE
+    time = torch.arange(table.shape[1] * PAGE)
+    visible = (time >= slots.first[:, None, None, None]) & (time <= slots.newest[:, None, None, None])
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = keys_and_values(memory[layer])
+        keys[page, :, :, slot], values[page, :, slot] = k.float(), v.float()
+        keys, values = (x[table].transpose(1, 2).flatten(2, 3) for x in (keys.mT, values))
+        out = F.scaled_dot_product_attention(q.float().unflatten(1, (k.shape[1], -1)), keys, values, visible)
+        return out.flatten(1, 2).to(q.dtype)
+
+    return attend
 
 
-def repeated_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    if "attn_mask" not in options:  # the prefill
-        return sdpa(q, k, v, **options)
-    k, v = (x.repeat_interleave(q.shape[2], dim=1) for x in (k, v))
-    return sdpa(q.flatten(1, 2)[:, :, None], k, v, **options).view_as(q)
+def own_prompt(self: Any, episode: Any) -> Text:
+    return Text(gap=(1 - len(episode.prompt)) % PAGE)
 
 
-def prefill_every_row(cache: sampler.KVCache, episodes: list[Any], first_slot: int = 0) -> Tensor:
-    return prefill(cache, [replace(episode, group=row) for row, episode in enumerate(episodes)], first_slot)
+@contextmanager
+def plain_layers() -> Iterator[None]:
+    with (
+        patch.object(fused_layers.FusedNorm, "forward", model.Norm.forward),
+        patch.object(fused_layers.FusedAttention, "forward", model.Attention.forward),
+        patch.object(fused_layers.FusedMLP, "forward", model.MLP.forward),
+    ):
+        yield
 
 
 def unshared(batch: Rollouts, length: Tensor) -> Packing:
@@ -46,18 +67,16 @@ def without() -> dict[str, dict[str, AbstractContextManager[Any]]]:
     """For each phase, what takes each trick away."""
     return {
         "sample": {
-            "Weights packed for oneDNN": patch.object(packed_weights, "for_few_rows", lambda model: model),
-            "One prefill for a group": patch.object(sampler.KVCache, "prefill", prefill_every_row),
-            "Query heads folded onto their key head": patch.object(F, "scaled_dot_product_attention", repeated_heads),
+            "Weights packed for oneDNN": patch.object(packed_weights, "for_few_rows", lambda net: net),
+            "A group's prompt read and stored once": patch.object(scheduler._Scheduler, "_start_of_text", own_prompt),
+            "Attention that copies no pages": patch.object(decode_attention, "in_pytorch", copying_pages),
+            "Fused norm, rotation and gate": plain_layers(),
         },
         "update": {
             "A group's prompt computed once": patch.object(logprobs, "Packing", unshared),
-            "Its queries asked once too": patch.object(attention, "_MAX_MASKED_TIME", 0),
+            "Attention in buckets": patch.object(attention, "without_padding", lambda packing, *_: packing.attend),
+            "Fused norm, rotation and gate": plain_layers(),
             "No pass for old log-probs with one update": patch.object(Trainer, "needs_old_logp", True),
-            "Micro-batches end where a group does": patch.object(
-                batching, "micro_batches", lambda *given: micro_batches(*given[:3])
-            ),
-            "Chunks of logits that fit the CPU's cache": patch.object(chunked_logits, "CHUNK_LOGITS", 2**40),
         },
     }
 
@@ -98,7 +117,9 @@ def main() -> None:
     for (phase, trick), taken in seconds.items():
         longer = f"{(statistics.median(taken) - plain[phase]) / sum(plain.values()):.0%}" if trick else ""
         print(f"| {trick or '(with every trick)'} | {phase} | {spread(taken)} | {longer} |")
-    medians = {trick or phase: statistics.median(taken) for (phase, trick), taken in seconds.items()}
+    medians = {
+        f"{phase}: {trick}" if trick else phase: statistics.median(taken) for (phase, trick), taken in seconds.items()
+    }
     conclude(f"With every trick, the step takes {sum(plain.values()):.1f} s", medians, given.json)
 
 

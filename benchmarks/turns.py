@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,13 @@ class Turn:
             os._exit(0)
         self.told, self.began = True, time.perf_counter()
 
-    def end(self, tokens: int) -> None:
+    def end(self, tokens: int, untimed: Callable[[], dict[str, Any]] = dict) -> None:
+        """`untimed` gives more figures for the report."""
         seconds, peak = time.perf_counter() - self.began, (hardware.peak_memory(CPU) or 0) - self.memory_before
         if not self.warm_up:
-            print("\n" + _MARK + json.dumps({"seconds": seconds, "tokens": tokens, "peak": peak}), flush=True)
+            print(
+                "\n" + _MARK + json.dumps({"seconds": seconds, "tokens": tokens, "peak": peak} | untimed()), flush=True
+            )
         self.told, self.warm_up = self.warm_up, False
 
     def repeat(self, work: Callable[[], int]) -> None:
@@ -61,26 +64,41 @@ class Turn:
             self.end(work())
 
 
-def take_turns(
-    sides: Sequence[str], rounds: int, environments: Mapping[str, Mapping[str, str]] | None = None
-) -> dict[str, dict[str, float]]:
-    """Runs this script again with each `--side`. Prints a table, and returns each side's medians."""
-    turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
+Environments = Mapping[str, Mapping[str, str]]  # for each side, its extra environment variables
+
+
+@contextmanager
+def processes(environments: Environments | None = None) -> Iterator[Callable[[str], dict[str, Any]]]:
+    """Gives a function that lets one side take a turn. At its first, this script is run again with `--side`."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        log, processes = Path(scratch, "errors"), {}
+        log, running = Path(scratch, "errors"), {}
         errors = stack.enter_context(log.open("w"))
-        for side in [*sides] * rounds:
-            if side not in processes:
+
+        def take_turn(side: str) -> dict[str, Any]:
+            if side not in running:
                 env = {**os.environ, **(environments or {}).get(side, {}), "TMPDIR": scratch}
                 command, pipe = [sys.executable, *sys.argv, "--side", side], subprocess.PIPE
                 started = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=env)
-                processes[side] = stack.enter_context(started)
-            process = processes[side]
+                running[side] = stack.enter_context(started)
+            process = running[side]
             assert process.stdin and process.stdout
             print(file=process.stdin, flush=True)
-            if not (line := next((line for line in process.stdout if line.startswith(_MARK)), None)):
-                sys.exit(f"error: {side} stopped.\n{log.read_text(errors='replace')[-2000:]}")
-            turns[side].append(json.loads(line.removeprefix(_MARK)))
+            for line in process.stdout:
+                if line.startswith(_MARK):
+                    return json.loads(line.removeprefix(_MARK))
+            sys.exit(f"error: {side} stopped.\n{log.read_text(errors='replace')[-2000:]}")
+
+        yield take_turn
+
+
+def take_turns(
+    sides: Sequence[str], rounds: int, environments: Environments | None = None
+) -> dict[str, dict[str, float]]:
+    """Prints a table, and returns each side's medians."""
+    turns: dict[str, list[dict[str, float]]] = {side: [] for side in sides}
+    with processes(environments) as take_turn:
+        for side in [*sides] * rounds:
+            turns[side].append(take_turn(side))
             print(f"{side}: {turns[side][-1]['seconds']:.1f} s", file=sys.stderr)
 
     figures = {}

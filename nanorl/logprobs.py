@@ -39,7 +39,8 @@ def sequence_scores(reward_model: Transformer, batch: Rollouts) -> Tensor:  # [r
     """r(prompt, completion), read at each row's last token, which is the only one that has seen the whole text."""
     packing = Packing(batch, batch.length)
     last = packing.index.gather(1, batch.length[:, None] - 1)[:, 0]
-    scores = reward_model(packing.tokens, packing.positions, packing.attend, _scalar_head)  # [tokens]
+    attend = attention.without_padding(packing, batch.prompt_length, reward_model.arch.width)
+    scores = reward_model(packing.tokens, packing.positions, attend, _scalar_head)  # [tokens]
     return scores[last] - reward_model.arch.score_shift
 
 
@@ -52,7 +53,7 @@ def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Ten
     packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
     row, time = batch.acted.nonzero(as_tuple=True)
     parents = packing.index[row, time - 1]
-    attend = attention.for_short_rows(packing, batch.prompt_length, model.arch.width)  # equal to packing.attend
+    attend = attention.without_padding(packing, batch.prompt_length, model.arch.width)  # equal to packing.attend
 
     def read_parents(hidden: Tensor, weight: Tensor) -> Any:
         return read(hidden.index_select(0, parents), weight)

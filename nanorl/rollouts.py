@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,6 +34,10 @@ class Episode:
     @property
     def acted(self) -> list[bool]:
         return [position not in self.told for position in range(len(self.completion))]
+
+    @property
+    def action_count(self) -> int:
+        return len(self.completion) - len(self.told)
 
     def append_action(self, token: int, logp: float) -> None:
         self.completion.append(token)
@@ -83,33 +88,39 @@ class Rollouts:
     def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
         """Pad the episodes into one batch. What is not known yet is zero."""
         lengths = [len(e.prompt) + len(e.completion) for e in episodes]
-        time = max(lengths)
-        logp = _padded([[0.0] * len(e.prompt) + e.logp for e in episodes], time, dtype, device)
-        turn_reward = torch.zeros_like(logp)
-        if any(e.turn_rewards for e in episodes):
-            paid = [[e.turn_rewards.get(t - len(e.prompt), 0.0) for t in range(time)] for e in episodes]
-            turn_reward = logp.new_tensor(paid)
-        acted = _padded([[False] * len(e.prompt) + e.acted for e in episodes], time, torch.bool, device)
-        entropy = None
-        if all(len(e.entropy) == len(e.completion) - len(e.told) for e in episodes):
-            recorded = logp.new_tensor([value for e in episodes for value in e.entropy])
-            entropy = torch.zeros_like(logp).masked_scatter(acted, recorded)
+        shape = (len(episodes), max(lengths))
+        # NumPy reads a list of numbers several times as fast as torch does.
+        tokens, acted = np.zeros(shape, np.int64), np.zeros(shape, bool)
+        precision = np.float64 if dtype == torch.float64 else np.float32
+        logp, entropy, turn_reward = (np.zeros(shape, precision) for _ in range(3))
+        has_entropy = all(len(e.entropy) == e.action_count for e in episodes)
+        for row, episode in enumerate(episodes):
+            start, stop = len(episode.prompt), lengths[row]
+            tokens[row, :stop] = episode.prompt + episode.completion
+            acted[row, start:stop] = episode.acted if episode.told else True
+            logp[row, start : start + len(episode.logp)] = episode.logp
+            if has_entropy:
+                entropy[row, acted[row]] = episode.entropy
+            for position, reward in episode.turn_rewards.items():
+                turn_reward[row, start + position] = reward
+
+        sampler_logp = torch.as_tensor(logp, dtype=dtype, device=device)
         per_token = ("reward", "ref_logp", "old_value", "value_target", "advantage", "weight")
-        zeros: dict[str, Any] = {name: torch.zeros_like(logp) for name in per_token}
+        zeros: dict[str, Any] = {name: torch.zeros_like(sampler_logp) for name in per_token}
         return Rollouts(
-            tokens=_padded([e.prompt + e.completion for e in episodes], time, torch.long, device),
-            acted=acted,
-            sampler_logp=logp,
-            sampler_entropy=entropy,
-            old_logp=logp.clone(),
+            tokens=torch.as_tensor(tokens, device=device),
+            acted=torch.as_tensor(acted, device=device),
+            sampler_logp=sampler_logp,
+            sampler_entropy=torch.as_tensor(entropy, dtype=dtype, device=device) if has_entropy else None,
+            old_logp=sampler_logp.clone(),
             prompt_length=torch.tensor([len(e.prompt) for e in episodes], device=device),
             length=torch.tensor(lengths, device=device),
             finished=torch.tensor([e.finished for e in episodes], device=device),
             group=torch.tensor([e.group for e in episodes], device=device),
-            turn_reward=turn_reward,
-            score=logp.new_tensor([e.reward or 0.0 for e in episodes]),
-            greedy_score=logp.new_zeros(len(episodes)),
-            ignored=logp.new_zeros(len(episodes), dtype=torch.bool),
+            turn_reward=torch.as_tensor(turn_reward, dtype=dtype, device=device),
+            score=sampler_logp.new_tensor([e.reward or 0.0 for e in episodes]),
+            greedy_score=sampler_logp.new_zeros(len(episodes)),
+            ignored=sampler_logp.new_zeros(len(episodes), dtype=torch.bool),
             **zeros,
         )
 
@@ -199,7 +210,3 @@ def on_last_action(amount: Tensor, acted: Tensor) -> Tensor:  # [rows], [rows, t
     """A completion is paid when it ends: on the last token that the policy chose."""
     last = acted & (acted.cumsum(-1) == acted.sum(-1, keepdim=True))
     return torch.where(last, amount[:, None], 0.0)
-
-
-def _padded(rows: list[list[Any]], time: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor([row + [0] * (time - len(row)) for row in rows], dtype=dtype, device=device)

@@ -1,21 +1,33 @@
 """The engine gives what the core's plain code gives. The GPU's path is run here with other recorders than CUDA's."""
 
 import functools
+import gc
 import threading
+import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from nanorl import Env, Sampling, Step, play, sampler
-from nanorl.engine import attention, chunked_logits, graphs, packed_weights, scheduler, self_check
+from nanorl.engine import (
+    attention,
+    chunked_logits,
+    decode_attention,
+    decoder,
+    fused_layers,
+    graphs,
+    packed_weights,
+    paged_cache,
+    scheduler,
+    self_check,
+)
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
-from nanorl.sampler import KVCache, draw, generate
+from nanorl.sampler import generate
 from tests.support import CPU, assert_same_run_up_to_rounding, random_model, train
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3, 2, 1], [3, 3, 3]]
@@ -53,20 +65,47 @@ def assert_same(ours, expected):
     torch.testing.assert_close([e.logp for e in ours], [e.logp for e in expected], atol=1e-4, rtol=0)
 
 
+def count_passes(net):
+    """A list that gets the number of tokens in each pass."""
+    passes = []
+    net.register_forward_pre_hook(lambda module, arguments: passes.append(len(arguments[0])))
+    return passes
+
+
 def scheduled(on=True):
     return mock.patch.object(scheduler, "is_needed", lambda *_: on)
 
 
 @contextmanager
-def as_on_a_gpu(record=lambda step, example: step):
-    def replayed(step, rows, time, device):
-        return graphs.with_static_shapes(step, rows, time, record), graphs.RUN_AHEAD
+def as_on_a_gpu():
+    """With the graphs' padding and drawing ahead. A recording is the step itself, and the twin is the kernel."""
+    make = decoder.Decoder.__init__
 
-    with scheduled(), mock.patch.object(graphs, "replayed", replayed):
+    def recording_decoder(self, model, cache, sampling):
+        make(self, model, cache, sampling)
+        self.recorded_model = model
+
+    with (
+        scheduled(),
+        mock.patch.object(graphs, "can_record", lambda device: True),
+        mock.patch.object(decoder.Decoder, "__init__", recording_decoder),
+        mock.patch.object(graphs, "record", return_value=None) as record,
+    ):
+        yield record
+
+
+@contextmanager
+def with_pages_for_one_row():
+    allocated = paged_cache.allocated
+    with (
+        as_on_a_gpu(),
+        mock.patch.object(paged_cache, "allocated", lambda model, least, most, rows: allocated(model, least, 0, rows)),
+        mock.patch.object(scheduler, "_SPARE_PAGES", 0),
+    ):
         yield
 
 
-@pytest.mark.parametrize("engine", [scheduled, as_on_a_gpu])
+@pytest.mark.parametrize("engine", [scheduled, as_on_a_gpu, with_pages_for_one_row])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -109,9 +148,9 @@ def test_other_rows_run_on_while_one_waits_and_nothing_is_prefilled_twice(model)
                 other_is_done.set()
             return False
 
-    with mock.patch.object(KVCache, "prefill", autospec=True, side_effect=KVCache.prefill) as prefill:
-        first, _ = play(net, [[Waiter([1], slow=True)], [Writer([2])]], [0, 1], Sampling(max_new_tokens=20))
-    assert first.told == {1, 2} and len(first.completion) == 20 and prefill.call_count == 1
+    passes = count_passes(net)
+    first, _ = play(net, [[Waiter([1], slow=True)], [Writer([2])]], [0, 1], Sampling(max_new_tokens=20))
+    assert first.told == {1, 2} and len(first.completion) == 20 and sum(passes) == 2 * 20
     batch = Rollouts.of([first], CPU)
     torch.testing.assert_close(token_logprobs(net, batch)[0], batch.sampler_logp, atol=1e-5, rtol=0)
 
@@ -124,10 +163,10 @@ def test_a_long_observation_takes_one_pass(model):
         def step(self, action):
             return Step(observation=[7] * 500)
 
-    net, passes = Pretrained(model).load(), []
-    net.register_forward_pre_hook(lambda module, arguments: passes.append(len(arguments[0])))
+    net = Pretrained(model).load()
+    passes = count_passes(net)
     (episode,) = play(net, [[Verbose([1, 2])]], [0], Sampling(max_new_tokens=502))
-    assert passes == [2, 500, 1] and len(episode.told) == 500
+    assert passes == [1, 1, 500, 1] and len(episode.told) == 500
 
 
 def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same_run(model, tmp_path, monkeypatch):
@@ -137,49 +176,106 @@ def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same
     monkeypatch.setattr(chunked_logits, "CHUNK_LOGITS", 0)
     monkeypatch.setattr(chunked_logits, "MIN_CHUNK_WIDTH", 64)
     monkeypatch.setattr(attention, "SMALL_WIDTH", 1)
+    monkeypatch.setattr(fused_layers, "SMALL_WIDTH", 1)
     monkeypatch.setattr(sampler, "sample_turn", None)
     with as_on_a_gpu():
         assert_same_run_up_to_rounding(plain, train(model, tmp_path / "engine", **settings, micro_batch_tokens=30))
 
 
-def test_the_step_compiles_as_one_graph_for_each_shape_and_never_again(model):
-    net, compiler, shapes, calls = Pretrained(model).load(), CompileCounterWithBackend("aot_eager"), [], []
+def test_a_groups_prompt_is_read_once_and_stored_once(model):
+    net, prompt, used = Pretrained(model).load(), list(range(1, 201)), []
+    passes, steps = count_passes(net), decoder.Decoder.steps
 
-    def record(step, example):
-        shapes.append((len(example[0]), step.keywords["time"]))
-        compiled = torch.compile(step, backend=compiler, fullgraph=True, dynamic=False)
-        return lambda *inputs: calls.append(1) or compiled(*inputs)
+    def watched(self, tokens, positions, gaps, page_table, uniform):
+        used.append(len(page_table[page_table > 0].unique()))
+        return steps(self, tokens, positions, gaps, page_table, uniform)
 
-    torch.compiler.reset()
-    with as_on_a_gpu(record):
-        compiled = sample(net, max_new_tokens=22)
-    assert_same(compiled, sample(net, max_new_tokens=22))
-    assert compiler.frame_count == len(shapes) == len(set(shapes)) <= 4 and len(calls) > 20
+    with mock.patch.object(decoder.Decoder, "steps", watched):
+        ours = generate(net, [prompt], [0], max_new_tokens=40, stop_ids=(), samples=6)
+    assert passes == [199] + [6] * 40
+    assert (used[0], used[-1]) == (7 + 6, 7 + 2 * 6)  # the prompt's pages, and each row's own
+    with scheduled(False):
+        assert_same(ours, generate(net, [prompt], [0], max_new_tokens=40, stop_ids=(), samples=6))
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_row_that_loses_its_pages_is_read_again_and_writes_the_same(model, slow):
+    class Endless(Chatty):
+        def step(self, action):
+            return Step(observation=[1, 2, 3])
+
+    def episodes():
+        groups = [[Endless([prompt] * 40, slow) for _ in range(3)] for prompt in (1, 2)]
+        return play(net, groups, [0, 1], Sampling(max_new_tokens=150))
+
+    net = Pretrained(model).load()
+    with scheduled(False):
+        plain = episodes()
+    passes = count_passes(net)
+    with with_pages_for_one_row():
+        assert_same(episodes(), plain)
+    assert max(passes) > 40  # more than a prompt, an observation or a decode step
+
+
+def test_stray_memory_in_the_cache_changes_nothing(model, monkeypatch):
+    net, make = Pretrained(model).load(), paged_cache.PagedCache.__init__
+    expected = sample(net)
+
+    def full_of_nan(cache, *arguments):
+        make(cache, *arguments)
+        cache.memory.fill_(torch.nan)
+
+    monkeypatch.setattr(paged_cache.PagedCache, "__init__", full_of_nan)
+    with as_on_a_gpu():
+        assert_same(sample(net), expected)
+
+
+def test_a_graph_is_recorded_once_for_a_model_even_across_updates_and_goes_with_it(model):
+    net = Pretrained(model).load()
+    with as_on_a_gpu() as record:
+        sample(net)
+        assert [len(call.args[1][1]) for call in record.call_args_list] == [32, 16]  # rows
+        net.norm.weight.detach().mul_(1.1)
+        sample(net)
+        assert record.call_count == 2
+        sample(net, temperature=0.5, samples=1)
+        assert record.call_count == 3
+        sample(net.double(), samples=1)  # the weights have moved
+        assert record.call_count == 4
+        record.reset_mock()
+    recordings = weakref.ref(graphs._recordings[net])
+    del net
+    gc.collect()
+    assert recordings() is None
 
 
 @torch.no_grad()
-def test_the_step_never_asks_for_a_value(model):
-    """That would make a GPU wait. On `meta` there are no values, so it would raise."""
-    cache, ids = KVCache(Pretrained(model).load().to("meta"), 4, 32), torch.zeros(4, dtype=torch.long, device="meta")
-    tokens, _ = draw(cache.decode(ids, ids, 16), ids.float(), 0.7, top_k=5, top_p=0.9)
-    assert tokens.shape == (4,)
+def test_the_recorded_step_never_asks_for_a_value(model, monkeypatch):
+    """A CUDA graph could not. On `meta` there are no values, so it would raise."""
+    net, ids = Pretrained(model).load().to("meta"), torch.zeros(4, dtype=torch.long, device="meta")
+    monkeypatch.setattr(decode_attention, "kernel_works", lambda *_: True)
+    monkeypatch.setattr(decode_attention, "in_triton", lambda *_: lambda layer, q, k, v: q)
+    sampling = Sampling(max_new_tokens=9, temperature=0.7, top_k=5, top_p=0.9)
+    steps = decoder.Decoder(net, paged_cache.PagedCache(net, 4, torch.float32), sampling).steps
+    assert steps(ids, ids, ids, ids[:, None], ids[:, None].float())[0].tokens.shape == (4,)
 
 
 def test_results_are_read_once_for_many_tokens(model):
     net = Pretrained(model).load()
     with as_on_a_gpu(), mock.patch.object(torch, "stack", side_effect=torch.stack) as read:
-        assert len(sample(net, stop_ids=(), max_new_tokens=65)[0].completion) == 65
-    assert read.call_count == 3 * (1 + 64 // graphs.RUN_AHEAD)  # tokens, log-probs and entropies
+        assert len(sample(net, stop_ids=(), max_new_tokens=64)[0].completion) == 64
+    assert read.call_count == 3 * 64 // graphs.RUN_AHEAD  # tokens, log-probs and entropies
 
 
 def test_a_graph_that_cannot_be_recorded_is_dropped_with_one_warning(model, monkeypatch, capsys):
     graph = SimpleNamespace(replay=mock.Mock(side_effect=RuntimeError("no such stream")))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    for name in ("graph", "current_stream", "StreamContext"):
+    for name in ("graph", "current_stream", "StreamContext", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     monkeypatch.setattr(self_check, "failed", set())
-    net = Pretrained(model).load()
-    with as_on_a_gpu(functools.partial(graphs._cuda_graph, pool=None)):
+    net, real_record = Pretrained(model).load(), graphs.record
+    with as_on_a_gpu() as record:
+        record.side_effect = real_record
         fallen_back = sample(net)
     assert_same(fallen_back, sample(net))
     assert capsys.readouterr().err.count("CUDA graphs are not usable here (RuntimeError: no such stream)") == 1
@@ -198,18 +294,3 @@ def test_packed_weights_give_the_same_tokens_and_follow_an_update(config, tmp_pa
             assert_same(sample(net), expected)
         for parameter in net.parameters():
             parameter.detach().mul_(1.1)
-
-
-@pytest.mark.parametrize("max_new_tokens", [1, 12])
-def test_attention_in_two_parts_gives_the_same_log_probs_and_gradients(model, max_new_tokens, monkeypatch):
-    net = Pretrained(model).load().double()
-    batch = Rollouts.of(sample(net, max_new_tokens=max_new_tokens)[4:], CPU)  # it starts within a group
-
-    def both_passes():
-        logp, entropy = token_logprobs(net, batch)
-        return logp, torch.autograd.grad((logp + entropy).square().sum(), list(net.parameters()))
-
-    expected = both_passes()
-    monkeypatch.setattr(attention, "SMALL_WIDTH", 1)
-    monkeypatch.delattr("nanorl.packing.Packing.attend")
-    torch.testing.assert_close(both_passes(), expected)

@@ -3,11 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nanorl.engine.decoder import Decoder
 from nanorl.logprobs import project, token_logprobs
 from nanorl.model import rope_angles
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
-from nanorl.sampler import KVCache, draw, generate
+from nanorl.sampler import draw, generate
 from tests.support import CPU, logits, random_model
 
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3, 2, 1], [3, 3, 3]]
@@ -39,8 +40,8 @@ def test_cached_log_probs_equal_uncached_ones_and_the_trainers(net, temperature)
 
 @pytest.mark.parametrize("max_rows", [1, 3, 4, 7])
 def test_the_cap_on_rows_in_flight_holds_and_changes_no_text(net, max_rows, monkeypatch):
-    expected, sizes, decode = texts(sample(net)), [], KVCache.decode
-    monkeypatch.setattr(KVCache, "decode", lambda self, *a: sizes.append(self.slots.shape[2]) or decode(self, *a))
+    expected, sizes, steps = texts(sample(net)), [], Decoder.steps
+    monkeypatch.setattr(Decoder, "steps", lambda self, *a: sizes.append(len(a[0])) or steps(self, *a))
     assert texts(sample(net, max_rows=max_rows)) == expected
     assert max(sizes) == max_rows
 

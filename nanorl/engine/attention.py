@@ -1,53 +1,170 @@
-"""`Packing.attend` in two parts: each prompt once, and then the completions.
+"""`Packing.attend` without its waste. That pads every row to the longest, and repeats a shared prompt's queries.
 
-Causal attention over whole rows computes a shared prompt's queries again in every row. On a CPU, and for short
-rows, an explicit mask costs less than that.
+Here the flat list of tokens is cut into *spans*. A span is a run of queries from one row, such as a prompt or a
+completion. Each query sees the keys of its row, up to itself. FlashAttention takes spans of any lengths in one call.
+Where it is missing, spans of similar lengths share a *bucket*, and are padded only to the longest in it.
 """
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanorl.engine.self_check import SMALL_WIDTH
+from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH, falling_back, waves
 from nanorl.model import Attend, precise
-from nanorl.packing import Packing, unpack
+from nanorl.packing import Packing
 
-_MAX_MASKED_TIME = 512  # in longer rows, causal attention skips the blocks that a mask would only hide
+_PADDING = 1 / 8  # what a bucket may add to the query-key pairs that its spans need
+_PAIRS_OF_A_CALL = 4096  # and this many more, because another bucket would cost as much
+_CAUSAL_BLOCK = 512  # causal attention skips hidden keys in blocks of this size, which a mask cannot do
 
 
-def for_short_rows(packing: Packing, prompt_length: Tensor, width: int) -> Attend:
-    """The two-part attention where it helps, and otherwise `packing.attend`."""
-    rows, time = packing.index.shape
-    shares_little = len(packing.tokens) > 0.8 * rows * time
-    if not packing.tokens.is_cpu or width < SMALL_WIDTH or time > _MAX_MASKED_TIME or shares_little:
+class Span(NamedTuple):
+    """The queries at positions `start` to `stop - 1` of a row."""
+
+    start: int
+    stop: int
+
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key that it sees."""
+        return (self.stop - self.start) * (self.stop + self.start + 1) // 2
+
+
+def without_padding(packing: Packing, prompt_length: Tensor, width: int) -> Attend:
+    """It equals `packing.attend`, which is as fast for a small model's short rows on a CPU."""
+    if packing.tokens.is_cpu and width < SMALL_WIDTH and packing.index.shape[1] <= SHORT_ROW:
         return packing.attend
-    in_prompt = packing.positions < prompt_length[packing.rows]  # [tokens]
-    parts = [_Part(packing, chosen.nonzero()[:, 0]) for chosen in (in_prompt, ~in_prompt) if chosen.any()]
-    flat_order = torch.cat([part.tokens for part in parts]).argsort()
+    # A prompt that the next row shares is a span of its own, so that the group's completions can share a bucket.
+    first_token = packing.index[:, 0]
+    is_shared = F.pad(first_token[1:] == first_token[:-1], (0, 1))  # [rows]
+    after_prompt = packing.positions >= (prompt_length * is_shared)[packing.rows]  # [tokens]
+    _, lengths = (2 * packing.rows + after_prompt).unique_consecutive(return_counts=True)
+    firsts = lengths.cumsum(0) - lengths
+    starts = packing.positions[firsts]
+    spans = list(map(Span, starts.tolist(), (starts + lengths).tolist()))
+    key_index = packing.index[packing.rows[firsts]]
+    plans: dict[torch.dtype, Unpadded | Buckets] = {}
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return torch.cat([part.attend(q, k, v) for part in parts]).index_select(0, flat_order)
+        if q.dtype not in plans:  # FSDP may compute in another dtype than the weights have, so only q can tell
+            plans[q.dtype] = plan(spans, key_index, q.dtype, q.shape[-1])
+        chosen = plans[q.dtype]
+        return chosen.attend(q, k.index_select(0, chosen.keys), v.index_select(0, chosen.keys))
 
     return attend
 
 
-class _Part:
-    """Attention for some of the flat list's tokens. Each sees its own row up to itself."""
+def plan(spans: list[Span], key_index: Tensor, dtype: torch.dtype, head_dim: int) -> "Unpadded | Buckets":
+    """`key_index` [spans, time] says where the caller keeps the key of each position.
 
-    def __init__(self, packing: Packing, tokens: Tensor) -> None:
-        self.tokens = tokens
-        rows, counts = packing.rows[tokens].unique_consecutive(return_counts=True)
-        column = torch.arange(int(counts.max()), device=tokens.device)
-        first = counts.cumsum(0) - counts  # [rows]: where each row starts in `tokens`
-        self.queries = tokens[(first[:, None] + column).clamp(max=len(tokens) - 1)]  # [rows, columns], padded
-        self.real_queries = (column < counts[:, None]).flatten().nonzero()[:, 0]
-        time = torch.arange(int(packing.positions[tokens].max()) + 1, device=tokens.device)
-        self.keys = packing.index[rows, : len(time)]  # [rows, time]
-        self.visible = time <= packing.positions[self.queries][:, None, :, None]  # [rows, 1, columns, time]
+    The result's `keys` lists the places that it needs. Its `attend` takes the spans' queries, one span after the
+    other, and the keys and values from those places.
+    """
+    if flash_works(key_index.device, dtype, head_dim):
+        return Unpadded(spans, key_index)
+    return Buckets(spans, key_index)
+
+
+class Unpadded:
+    def __init__(self, spans: list[Span], key_index: Tensor) -> None:
+        queries, keys = [span.stop - span.start for span in spans], [span.stop for span in spans]
+        time = torch.arange(key_index.shape[1], device=key_index.device)
+        self.keys = key_index[time < key_index.new_tensor(keys)[:, None]]
+        self.edges = [key_index.new_tensor([0, *itertools.accumulate(counts)]).int() for counts in (queries, keys)]
+        self.longest = [max(queries), max(keys)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        dtype = q.dtype
-        # For rows this short, a CPU's backward pass is faster in float32 than in bf16.
-        q, k, v = unpack(precise(q), self.queries), unpack(precise(k), self.keys), unpack(precise(v), self.keys)
-        out = F.scaled_dot_product_attention(q, k, v, self.visible, enable_gqa=True)
-        return out.transpose(1, 2).flatten(0, 1).index_select(0, self.real_queries).to(dtype)
+        # Its causal mask lines up the last query of a span with the last key.
+        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False}
+        return torch.ops.aten._flash_attention_forward(q, k, v, *self.edges, *self.longest, **options)[0]
+
+
+@dataclass
+class _Bucket:
+    members: list[int]  # indices of spans
+    padded: Span  # it covers them all
+    needed_pairs: int
+
+
+def _fill_buckets(spans: list[Span]) -> list[_Bucket]:
+    """Longest first, each span joins the first bucket that then has little padding."""
+    buckets: list[_Bucket] = []
+    for index, span in sorted(enumerate(spans), key=lambda numbered: -numbered[1].stop):
+        for bucket in buckets:
+            padded = Span(min(span.start, bucket.padded.start), bucket.padded.stop)
+            needed_pairs = bucket.needed_pairs + span.pairs
+            if (len(bucket.members) + 1) * padded.pairs <= (1 + _PADDING) * needed_pairs + _PAIRS_OF_A_CALL:
+                bucket.members.append(index)
+                bucket.padded, bucket.needed_pairs = padded, needed_pairs
+                break
+        else:
+            buckets.append(_Bucket([index], span, span.pairs))
+    for bucket in buckets:
+        start, stop = bucket.padded
+        if stop > max(_CAUSAL_BLOCK, 2 * start):  # a few more queries cost less than a mask would
+            bucket.padded = Span(0, stop)
+    return buckets
+
+
+class Buckets:
+    def __init__(self, spans: list[Span], key_index: Tensor) -> None:
+        self.buckets = _fill_buckets(spans)
+        firsts = [0, *itertools.accumulate(span.stop - span.start for span in spans)]  # in the flat list of queries
+        table = [(i, firsts[i], *spans[i], *bucket.padded) for bucket in self.buckets for i in bucket.members]
+        order, first, start, stop, padded_start, padded_stop = key_index.new_tensor(table).T[..., None]  # [spans, 1]
+        time = torch.arange(key_index.shape[1], device=key_index.device)
+        is_key = time < padded_stop  # [spans, time]
+        is_query = is_key & (time >= padded_start)
+        # Padding repeats the nearest real token. No real query sees it, and its own result is dropped.
+        self.keys = key_index[order, time.minimum(stop - 1)][is_key]
+        self.queries = (first + time.clamp(start, stop - 1) - start)[is_query]
+        real = ((time >= start) & (time < stop))[is_query].nonzero()[:, 0]
+        self.flat_order = real[self.queries[real].argsort()]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        query_counts = [len(b.members) * (b.padded.stop - b.padded.start) for b in self.buckets]
+        key_counts = [len(b.members) * b.padded.stop for b in self.buckets]
+        queries = q.index_select(0, self.queries).split(query_counts)
+        results = map(_attend_in_bucket, self.buckets, queries, k.split(key_counts), v.split(key_counts))
+        return torch.cat(list(results)).index_select(0, self.flat_order)
+
+
+def _attend_in_bucket(bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # [tokens, heads, head_dim] each
+    (start, stop), dtype = bucket.padded, q.dtype
+    if not q.is_cpu:  # with shared heads, a GPU has no memory-saving kernel but FlashAttention
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    elif stop <= _CAUSAL_BLOCK:  # for rows this short, a CPU's backward pass is faster in float32 than in bf16
+        q, k, v = precise(q), precise(k), precise(v)
+    q, k, v = (x.unflatten(0, (len(bucket.members), -1)).transpose(1, 2) for x in (q, k, v))
+    visible = q.new_ones(stop - start, stop, dtype=torch.bool).tril(start) if start else None
+    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=not start, enable_gqa=q.is_cpu)
+    return out.transpose(1, 2).flatten(0, 1).to(dtype)
+
+
+@functools.cache
+def flash_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    if device.type != "cuda" or dtype.itemsize != 2 or head_dim % 8 or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    with falling_back("FlashAttention's kernels"):
+        check_unpadded(device, dtype, head_dim)
+        return True
+    return False
+
+
+def check_unpadded(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+    """Against the buckets, forward and backward."""
+    # The first use may be anywhere: in the sampler's inference mode, or in a block that is checkpointed.
+    own_tensors = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), own_tensors:
+        spans, key_index = [Span(0, 5), Span(5, 9), Span(2, 3)], torch.arange(9, device=device).expand(3, 9)
+        q, k, v = (waves(10, heads, head_dim, device=device, dtype=dtype).requires_grad_() for heads in (4, 2, 2))
+        results = []
+        for way in (Unpadded(spans, key_index), Buckets(spans, key_index)):
+            out = way.attend(q, k[way.keys], v[way.keys])
+            results.append([out, *torch.autograd.grad(out, (q, k, v), q.detach().cos())])
+        torch.testing.assert_close(*results, atol=0.1, rtol=0.05)

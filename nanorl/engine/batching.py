@@ -61,7 +61,8 @@ def _plan(batch: Rollouts, ranks: int, micro_batch_tokens: int, together: int) -
     groups = batch.group[::together].tolist()
     plans = []
     for share in balance(lengths, ranks):
-        cuts = micro_batches(lengths, share, micro_batch_tokens, groups)
+        # On a CPU, attention may be the plain one, which pads. A GPU's never does, and needs full micro-batches.
+        cuts = micro_batches(lengths, share, micro_batch_tokens, groups, padded=not batch.tokens.is_cuda)
         plans.append([slice(together * cut.start, together * cut.stop) for cut in cuts])
     return plans
 
@@ -74,8 +75,10 @@ def balance(lengths: list[int], ranks: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
-def micro_batches(lengths: list[int], rows: range, budget: int, groups: list[int] | None = None) -> list[slice]:
-    """Runs of whole rows that fit the budget once padded, as attention sees them. A longer row goes alone.
+def micro_batches(
+    lengths: list[int], rows: range, budget: int, groups: list[int] | None = None, padded: bool = True
+) -> list[slice]:
+    """Runs of whole rows that fit the budget. A longer row goes alone. If `padded`, each counts as the run's longest.
 
     A group that is cut pays for its prompt twice, so one that does not fit moves whole to the next run.
     """
@@ -83,10 +86,11 @@ def micro_batches(lengths: list[int], rows: range, budget: int, groups: list[int
     start = rows.start
     while start < rows.stop:
         stop = start + 1
-        longest = lengths[start]
+        longest = total = lengths[start]
         while stop < rows.stop:
             longest = max(longest, lengths[stop])
-            if (stop + 1 - start) * longest > budget:
+            total += lengths[stop]
+            if ((stop + 1 - start) * longest if padded else total) > budget:
                 break
             stop += 1
         if groups and stop < rows.stop:

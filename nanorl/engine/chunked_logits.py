@@ -5,14 +5,13 @@ they are made a chunk at a time, thrown away, and made again for the backward pa
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanorl.engine.self_check import falling_back
+from nanorl.engine.self_check import falling_back, has_triton, waves
 from nanorl.model import precise
 
 CHUNK_LOGITS = 2**21  # how many logits exist at once: few enough to stay in a CPU's cache
@@ -69,11 +68,13 @@ class _ChunkedProjection(torch.autograd.Function):
 def softmax_forward(logits: Tensor, chosen: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """log p[chosen], H = -sum(p log p), and log Z = log sum(exp z), which the backward pass reuses."""
     z = precise(logits) / temperature  # [n, vocab]
-    log_z = z.logsumexp(-1)
-    logp = z.sub_(log_z[:, None])
-    picked = logp.gather(-1, chosen[:, None])[:, 0]
-    logp.clamp_(min=-1e4)  # p is exactly 0 there, and 0 * -inf would be NaN
-    return picked, -logp.exp().mul_(logp).sum(-1), log_z
+    top = z.amax(-1)
+    picked = z.gather(-1, chosen[:, None])[:, 0] - top
+    shifted = z.sub_(top[:, None]).clamp_(min=-1e4)  # exp gives exactly 0 there, and 0 * -inf would be NaN
+    weight = shifted.exp()
+    total = weight.sum(-1)
+    moment = weight.mul_(shifted).sum(-1)
+    return picked - total.log(), total.log() - moment / total, top + total.log()
 
 
 def softmax_backward(
@@ -97,11 +98,11 @@ def softmax_backward(
 @functools.cache
 def fused_or(forward: _Function, backward: _Function, device: torch.device) -> tuple[_Function, _Function]:
     """The Triton versions of these two functions where they apply and work; otherwise the two themselves."""
-    if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+    if has_triton(device):
         with falling_back("the Triton kernels"):
             from nanorl.kernels import log_softmax as fused
 
-            logits = 5 * torch.arange(3 * 5000, device=device, dtype=torch.float32).sin().view(3, 5000)
+            logits = 5 * waves(3, 5000, device=device)
             chosen = torch.tensor([0, 17, 4999], device=device)
             expected = forward(logits, chosen, 0.7)
             torch.testing.assert_close(fused.softmax_forward(logits, chosen, 0.7), expected, atol=1e-4, rtol=1e-4)

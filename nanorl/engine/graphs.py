@@ -1,10 +1,11 @@
 """CUDA graphs. Python takes longer to launch a decode step's kernels than a GPU takes to run them.
 
-So we record the step once for each shape, and then replay the recording.
+So we record the step once for each number of rows, and then replay the recording. A recording holds the addresses of
+the weights. An update changes the weights in place, so a model's recordings serve for the whole run.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,33 +13,51 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorl.engine import self_check
+from nanorl.model import Transformer
 
 RUN_AHEAD = 16  # decode steps between two looks at a GPU's results
+_NAME = "CUDA graphs"
 _Function = Callable[..., Any]
 
 
-def replayed(step: _Function, max_rows: int, max_time: int, device: torch.device) -> tuple[_Function, int]:
-    """`step(tokens, positions, uniform, time)` for this device, and how many to take before reading a result."""
-    if device.type != "cuda":
-        return step, 1
-    record = functools.partial(_cuda_graph, pool=torch.cuda.graph_pool_handle())
-    return with_static_shapes(step, max_rows, max_time, record), RUN_AHEAD
+class _Recordings:
+    """None of this refers to the model, so it is freed with the model."""
+
+    def __init__(self, made_with: Hashable) -> None:
+        self.made_with = made_with
+        self.replays: dict[Hashable, _Function | None] = {}
+        self.pool: Any = None  # the memory that they share
 
 
-def with_static_shapes(step: _Function, max_rows: int, max_time: int, record: _Function) -> _Function:
-    """A recording has fixed shapes, so rows and time are rounded up to one of a few. Extra rows use free slots."""
-    recordings: dict[tuple[int, int], _Function] = {}
+_recordings: weakref.WeakKeyDictionary[Transformer, _Recordings] = weakref.WeakKeyDictionary()
 
-    def padded_step(tokens: Tensor, positions: Tensor, uniform: Tensor, time: int) -> list[Tensor]:
-        rows = min(_round_up(len(tokens)), max_rows)
-        time = min(_round_up(time), max_time)
-        inputs = [F.pad(x, (0, rows - len(x))) for x in (tokens, positions, uniform)]
-        if (rows, time) not in recordings:
-            recordings[rows, time] = record(functools.partial(step, time=time), inputs)
-        outputs = recordings[rows, time](*inputs)
-        return [x[: len(tokens)].clone() for x in outputs]  # the next replay overwrites the outputs
 
-    return padded_step
+def can_record(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def replaying(step: _Function, model: Transformer, settings: Hashable) -> _Function:
+    """`step(addresses, *inputs)`, where the first axis of each input is the rows.
+
+    Besides its arguments, the step may depend only on the model and the `settings`. A recording has fixed shapes, so
+    the rows are rounded up to one of a few counts. The extra rows are zeros, and use the cache's spare page.
+    """
+    weights = tuple((weight.data_ptr(), weight.dtype) for weight in model.parameters())
+    adapters = tuple(getattr(layer, "enabled", None) for layer in model.modules())
+    if model not in _recordings or _recordings[model].made_with != (weights, adapters):
+        _recordings[model] = _Recordings((weights, adapters))
+    recordings = _recordings[model]
+
+    def replayed_step(addresses: Tensor, *inputs: Tensor) -> list[Tensor]:
+        rows = len(inputs[0])
+        padded = [addresses, *(F.pad(x, (0, 0) * (x.ndim - 1) + (0, _round_up(rows) - rows)) for x in inputs)]
+        key = (settings, *(x.shape for x in padded))
+        if key not in recordings.replays:
+            recordings.replays[key] = record(step, padded, recordings)
+        outputs = (recordings.replays[key] or step)(*padded)
+        return [x[:rows].clone() for x in outputs]  # the next replay overwrites the outputs
+
+    return replayed_step
 
 
 def _round_up(size: int) -> int:
@@ -47,14 +66,14 @@ def _round_up(size: int) -> int:
     return max(16, -(-size // unit) * unit)
 
 
-def _cuda_graph(step: _Function, example: Sequence[Tensor], pool: Any) -> _Function:
+def record(step: _Function, example: Sequence[Tensor], recordings: _Recordings) -> _Function | None:
     """A decode step may be repeated: it writes the same keys and values to the same places."""
-    name = "CUDA graphs"
-    if name in self_check.failed:
-        return step
+    if _NAME in self_check.failed:
+        return None
     inputs = [x.clone() for x in example]
     graph = torch.cuda.CUDAGraph()
-    expected = step(*inputs)[1]  # this also lets CUDA's libraries set themselves up, which cannot be recorded
+    recordings.pool = recordings.pool or torch.cuda.graph_pool_handle()
+    expected = step(*inputs)[1]  # this also lets Triton compile and CUDA's libraries start, which cannot be recorded
 
     def replay(*given: Tensor) -> Any:
         for place, x in zip(inputs, given, strict=True):
@@ -63,11 +82,12 @@ def _cuda_graph(step: _Function, example: Sequence[Tensor], pool: Any) -> _Funct
         return outputs
 
     # A failed recording leaves its own stream on, so the current one is put back afterwards.
-    with self_check.falling_back(name), torch.cuda.StreamContext(torch.cuda.current_stream()):
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
+    with self_check.falling_back(_NAME), torch.cuda.StreamContext(torch.cuda.current_stream()):
+        # NCCL has threads of its own, which must not count as errors.
+        with torch.cuda.graph(graph, pool=recordings.pool, capture_error_mode="thread_local"):
             outputs = step(*inputs)
         # Not every row: a GPU adds up in no fixed order, and a number near an edge may land on the next token.
         agreeing = replay(*example)[1].isclose(expected, atol=0.05, equal_nan=True)
         assert (~agreeing).sum() <= len(agreeing) // 8, "a replay gave other log-probs"
         return replay
-    return step
+    return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nanorl.engine import parallel
+from nanorl.engine import fused_layers, parallel
 from nanorl.lora import LoRA, LoRALinear, add_adapters
 from nanorl.model import Architecture, Transformer
 
@@ -28,6 +28,8 @@ def build(
     """A model filled one tensor at a time, so that no rank ever holds more than its piece and one tensor."""
     with torch.device("meta"):
         model = Transformer(arch).to(dtype)
+    if fused_layers.applies_to(arch):
+        fused_layers.fuse(model)
     if lora:
         add_adapters(model, lora)
     adapters = {name: parameter.clone() for name, parameter in model.named_parameters() if not parameter.is_meta}

@@ -1,14 +1,28 @@
 """A fast path that needs more than plain PyTorch first checks itself against it, and falls back with one warning."""
 
+import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from nanorl.support.console import warn
 
 SMALL_WIDTH = 256  # in a model narrower than this, launching the work costs more than doing it
+SHORT_ROW = 128  # tokens. Up to this length, such a model loses little to padding.
 failed: set[str] = set()
+
+
+def has_triton(device: torch.device) -> bool:
+    """Whether to try the kernels. Triton's interpreter runs them on a CPU, slowly, for tests."""
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def waves(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An input for a check: numbers from -1 to 1 without a simple pattern. Random ones would move the user's seed."""
+    return torch.arange(math.prod(shape), device=device, dtype=torch.float32).pow(1.5).sin().view(shape).to(dtype)
 
 
 @contextmanager

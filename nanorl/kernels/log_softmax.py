@@ -6,7 +6,7 @@ keeps three running numbers (the online softmax of Milakov and Gimelshein 2018, 
     top = max z        total = sum exp(z - top)        moment = sum exp(z - top) (z - top)
 
 Then log Z = top + log total, and H = log total - moment / total. The plain PyTorch twins of both
-functions are in nanorl/logprobs.py.
+functions are in engine/chunked_logits.py.
 """
 
 import torch

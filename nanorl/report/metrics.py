@@ -107,8 +107,8 @@ def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hype
         "tied_groups": len(tied_groups(attempts, hp.group_size)) / groups,
         "groups_dropped": groups - (_batch(epochs[0]).groups if epochs else 0),
         "unscored": _mean(attempt.score is None for attempt in attempts),
-        "length": _mean(sum(attempt.episode.acted) for attempt in attempts),
-        "length/finished": _mean(sum(a.episode.acted) for a in attempts if a.episode.finished),
+        "length": _mean(attempt.episode.action_count for attempt in attempts),
+        "length/finished": _mean(a.episode.action_count for a in attempts if a.episode.finished),
         "truncated": _mean(not attempt.episode.finished for attempt in attempts),
     }
     if not attempts[0].rewards:  # as in distillation

@@ -12,6 +12,7 @@ import torch
 from nanorl.engine import parallel
 from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.engine.packed_weights import packs
+from nanorl.engine.paged_cache import LOGIT_BYTES, PREFILL_TOKENS
 from nanorl.lora import LoRA, add_adapters
 from nanorl.model import Architecture, Transformer
 from nanorl.pretrained.folder import SHARD_BYTES
@@ -46,16 +47,20 @@ def _layer_activations(arch: Architecture, itemsize: int) -> int:
     return norms + attention + (2 if arch.neox else 4) * arch.mlp_width * itemsize
 
 
-def _sampler_row(arch: Architecture, prompt: int, new: int, itemsize: int) -> int:
-    """Bytes for one row in flight: its slot of the cache, and a few copies of its logits."""
-    return 2 * arch.layers * arch.kv_heads * arch.head_dim * (prompt + new) * itemsize + 5 * 4 * arch.vocab
+def _cache_row(arch: Architecture, length: int, itemsize: int, gpu: bool) -> int:
+    """Bytes of keys and values for one row. Without the GPU's kernel, they are float32."""
+    return 2 * arch.layers * arch.kv_heads * arch.head_dim * length * (itemsize if gpu else 4)
 
 
 def rows_that_fit(arch: Architecture, prompt: int, new: int, itemsize: int, device: torch.device) -> int:
-    """The sampler may take a fifth of the memory, even if every row has a prompt of its own to prefill."""
-    row = _sampler_row(arch, prompt, new, itemsize) + prompt * _layer_activations(arch, itemsize)
+    """How many rows the sampler may have in flight."""
+    capacity, logits = hardware.capacity(device) or 8 * GB, LOGIT_BYTES * arch.vocab
+    if device.type == "cuda":  # the cache takes what is free, and holds rows back itself when that runs out
+        return max(1, min(1024, capacity // 20 // logits))
+    # A fifth of the memory, even if every row has a prompt of its own to prefill.
+    row = logits + _cache_row(arch, prompt + new, itemsize, gpu=False) + prompt * _layer_activations(arch, itemsize)
     useful = max(64, GB // row) if device.type == "cpu" else 1024  # beyond 64 rows a CPU's products are hardly faster
-    return max(1, min(1024, useful, (hardware.capacity(device) or 8 * GB) // 5 // row))
+    return max(1, min(1024, useful, capacity // 5 // row))
 
 
 @dataclass(frozen=True)
@@ -138,8 +143,15 @@ def estimate(
     prompts = math.ceil(config.prompts_per_step / ranks)
     held_out = math.ceil((eval_problems or config.eval_problems) / ranks)
     flying = min(sampler_rows, max(prompts * group, held_out * config.eval_samples))
-    prefill = min(flying, max(prompts, held_out)) * prompt * _layer_activations(arch, itemsize)
-    sampling = flying * _sampler_row(arch, prompt, config.max_new_tokens, itemsize) + prefill
+    prefilled = min(min(flying, max(prompts, held_out)) * prompt, max(prompt, PREFILL_TOKENS))
+    # A GPU's cache takes what is free. It needs no more than one whole row.
+    cache = (1 if gpu else flying) * _cache_row(arch, prompt + config.max_new_tokens, itemsize, gpu)
+    sampler_logits = flying * LOGIT_BYTES * arch.vocab * (algorithm.source != "pairs")
+    sampling = cache + prefilled * _layer_activations(arch, itemsize)
+    if gpu and not lora:  # with LoRA, the graphs are freed with the merged copy
+        held["logits in the sampler's CUDA graphs"] = sampler_logits
+    else:
+        sampling += sampler_logits
     merged_and_packed = (lora + (device == "cpu" and packs(arch.width, itemsize * count))) * itemsize * count
 
     # Short prompts can take more memory than long ones: more rows fit, and less of each row is shared.
@@ -170,7 +182,7 @@ def estimate(
 
     state = optimizer + learners * gradients + frozen
     savings = {
-        f"lower --sampler-rows from {flying}": (flying > 1) * (sampling - min(sampling, updating)),
+        f"lower --sampler-rows from {flying}": (flying > 1) * max(sampling - updating, gpu * sampler_logits / 2),
         f"lower --micro-batch-tokens from {config.micro_batch_tokens}": (rows > 1) * activations / 2,
         "--activation-checkpointing": (not config.activation_checkpointing) * activations * 0.9,
         "--offload-optimizer": (gpu and optimizer_here) * state,

@@ -160,7 +160,7 @@ class Run:
         if self._samples:
             row |= metrics.of_samples(attempts, epochs, trainer.hp)
         if not self.inputs.algorithm.scalar_head:
-            tokens = sum(sum(attempt.episode.acted) for attempt in attempts + self.source.greedy_attempts)
+            tokens = sum(attempt.episode.action_count for attempt in attempts + self.source.greedy_attempts)
             row |= {"tokens/sampled": tokens, "tokens/sampled_total": self.state.sampled_tokens + tokens}
         row |= {f"time/{phase}": seconds for phase, seconds in trainer.clock.seconds.items()}
         row["time/step"] = time.perf_counter() - began

@@ -2,13 +2,16 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nanorl.collect import fill_batch
+from nanorl.engine.attention import without_padding
 from nanorl.engine.batching import map_rows
 from nanorl.learner import Learner
 from nanorl.logprobs import sequence_scores
@@ -24,7 +27,7 @@ MOVED = {
     "clock": ["support.clock"],
     "config": ["run.config"],
     "console": ["support.console"],
-    "fast_paths": ["engine.chunked_logits", "engine.attention", "engine.packed_weights", "engine.graphs"],
+    "fast_paths": ["engine.chunked_logits", "engine.packed_weights", "engine.graphs", "support.compatibility"],
     "files": ["support.files"],
     "logprobs": ["logprobs", "engine.chunked_logits"],
     "loop": ["loop", "support.compatibility"],
@@ -74,3 +77,15 @@ def fit_pairs(reward_model: Learner, batch: Rollouts, micro_batch_tokens: int) -
 
     scores = map_rows(backward, batch, micro_batch_tokens, together=2)
     return scores, reward_model.step(scores.sum())
+
+
+for_short_rows = without_padding
+
+
+def replayed(step: Callable[..., Any], max_rows: int, max_time: int, device: torch.device) -> tuple[Any, int]:
+    """The step as it is, which gives the same results as a recording of it. engine/graphs.py records nanorl's own."""
+    return step, 1
+
+
+def with_static_shapes(step: Callable[..., Any], max_rows: int, max_time: int, record: Callable[..., Any]) -> Any:
+    return step

@@ -120,7 +120,7 @@ def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
 
 def _of_completions(attempts: list[Attempt], sizes: list[int]) -> dict[str, float]:
     figures = {
-        "length": statistics.fmean(sum(attempt.episode.acted) for attempt in attempts),
+        "length": statistics.fmean(attempt.episode.action_count for attempt in attempts),
         "truncated": statistics.fmean(not attempt.episode.finished for attempt in attempts),
     }
     if attempts[0].calls is not None:

@@ -1,0 +1,162 @@
+"""model.py's norm, rotation and gate, with their gradients written by hand.
+
+Autograd makes a new tensor for every step of these formulas, and keeps many of them for the backward pass. Here they
+take fewer passes over memory, and keep only their inputs. On a GPU, a norm or a rotation is one Triton kernel.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nanorl.engine.self_check import SMALL_WIDTH, falling_back, has_triton, waves
+from nanorl.model import MLP, Architecture, Attend, Attention, Norm, Transformer, precise
+
+
+def applies_to(arch: Architecture) -> bool:
+    return arch.width >= SMALL_WIDTH and not arch.neox and arch.rope_share == 1
+
+
+def fuse(model: Transformer) -> None:
+    """Change only how the layers compute. Their weights and their names stay."""
+    fused = {Norm: FusedNorm, Attention: FusedAttention, MLP: FusedMLP}
+    for layer in model.modules():
+        if type(layer) in fused:
+            layer.__class__ = fused[type(layer)]
+
+
+class FusedNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _run(_Norm, x, self.weight, self.eps)
+
+
+class FusedAttention(Attention):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        heads, kv_heads, _ = self.heads
+        qk, v = self.qkv(x).view(len(x), sum(self.heads), -1).split([heads + kv_heads, kv_heads], dim=1)
+        if isinstance(self.q_norm, Norm):
+            q, k = qk.split([heads, kv_heads], dim=1)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
+        q, k = _run(_Rotation, qk, cos, sin).split([heads, kv_heads], dim=1)
+        return self.out(attend(self.layer, q, k, v).flatten(1))
+
+
+class FusedMLP(MLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(_run(_Gate, self.up(x)))
+
+
+def _run(function: Any, *inputs: Any) -> Tensor:
+    """`apply` takes as long as a decode step's norm itself, so it is skipped where no gradient is wanted."""
+    return function.apply(*inputs) if torch.is_grad_enabled() else function.forward(None, *inputs)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        y, inverse_rms = operations(x.device, weight.dtype).norm_forward(x, weight, eps)
+        if ctx:
+            ctx.save_for_backward(x, weight, inverse_rms)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        return *operations(d_y.device, d_y.dtype).norm_backward(d_y, *ctx.saved_tensors), None
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if ctx:
+            ctx.save_for_backward(cos, sin)
+        return operations(x.device, x.dtype).rotate(x, cos, sin, 1.0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        """The transpose of a rotation is the rotation back."""
+        return operations(d_y.device, d_y.dtype).rotate(d_y, *ctx.saved_tensors, -1.0), None, None
+
+
+class _Gate(torch.autograd.Function):
+    """silu(gate) * up, where those two are the halves of x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        if ctx:
+            ctx.save_for_backward(x)
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        (x,) = ctx.saved_tensors
+        d_x = torch.empty_like(x)
+        (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=d_up).mul_(d_y)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(d_y, up, out=d_gate), gate, grad_input=d_gate)
+        return d_x
+
+
+# The plain PyTorch twins of kernels/norm_and_rope.py.
+
+
+def norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """y = weight * u, with u = x / rms(x). It also returns 1 / rms(x), which the backward pass reuses."""
+    x = precise(x)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    inverse_rms = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+    return (x * inverse_rms).mul_(weight).to(weight.dtype), inverse_rms
+
+
+def norm_backward(d_y: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
+    """d weight = sum(d_y * u), and d x = (d_u - u * mean(d_u * u)) / rms(x), with d_u = weight * d_y."""
+    unit, weight = x * inverse_rms, precise(weight)
+    product = d_y * unit
+    mean = (product @ weight)[..., None] / x.shape[-1]
+    d_x = unit.mul_(-mean).addcmul_(d_y, weight).mul_(inverse_rms)
+    return d_x.to(x.dtype), product.flatten(0, -2).sum(0)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:  # x: [tokens, heads, head_dim]
+    """Each pair (a, b) becomes (a cos - b sin, b cos + a sin). A `direction` of -1 turns it the other way."""
+    halves = x.unflatten(-1, (2, -1))
+    turned = halves * cos[:, :, None]
+    (a, b), (new_a, new_b) = halves.unbind(2), turned.unbind(2)
+    new_a.addcmul_(b, sin, value=-direction)
+    new_b.addcmul_(a, sin, value=direction)
+    return turned.flatten(2).to(x.dtype)
+
+
+class Operations(NamedTuple):
+    norm_forward: Callable[..., Any]
+    norm_backward: Callable[..., Any]
+    rotate: Callable[..., Any]
+
+
+TWINS = Operations(norm_forward, norm_backward, rotate)
+
+
+@functools.cache
+def operations(device: torch.device, dtype: torch.dtype) -> Operations:
+    """The Triton kernels where they apply and work, and otherwise their twins."""
+    if has_triton(device) and dtype != torch.float64:
+        with falling_back("the Triton kernels for norms and RoPE"), torch.no_grad():
+            from nanorl.kernels import norm_and_rope
+
+            kernels = Operations(norm_and_rope.norm_forward, norm_and_rope.norm_backward, norm_and_rope.rotate)
+            x, angles = waves(7, 3, 24, device=device, dtype=dtype), waves(7, 1, 12, device=device)
+            results = []
+            for each in (kernels, TWINS):
+                y, inverse_rms = each.norm_forward(x.float(), x[0, 0], 1e-5)
+                gradients = each.norm_backward(x.cos(), x.float(), x[0, 0], inverse_rms)
+                results.append([y, *gradients, each.rotate(x, angles.cos(), angles.sin(), -1.0)])
+            torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+            return kernels
+    return TWINS

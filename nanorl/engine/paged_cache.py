@@ -1,0 +1,151 @@
+"""`sampler.KVCache` in pages (Kwon et al. 2023). A row takes a page when it needs one, and not its full length at once.
+
+The rows of a group share the pages of their prompt. A *gap* before the prompt makes it end where a page does, so
+that no row ever writes to a shared page. The token at position t lies in slot `gap + t` of the row's pages.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanorl.engine import attention, decode_attention
+from nanorl.engine.decode_attention import PAGE, keys_and_values
+from nanorl.model import Transformer
+
+PREFILL_TOKENS = 8192  # in one pass, unless a single text is longer
+LOGIT_BYTES = 20  # drawing a token makes about five float32 copies of its logits
+_FREE_SHARE = 0.8  # of a GPU's free memory. The rest is for the prefill's activations.
+
+
+@dataclass
+class Text:
+    """One row's part of the cache."""
+
+    gap: int
+    pages: list[int] = field(default_factory=list)
+    length: int = 0  # the tokens whose keys and values are there
+
+    def pages_short_of(self, length: int) -> int:
+        return max(0, pages_for(self.gap + length) - len(self.pages))
+
+
+class Unread(NamedTuple):
+    """Tokens that follow what the cache holds of a text."""
+
+    text: Text
+    tokens: list[int]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+@contextmanager
+def allocated(model: Transformer, least: int, most: int, rows: int) -> Iterator["PagedCache"]:
+    """A cache of `most` pages, or on a GPU of as many as fit. Afterwards, its memory is free for the update."""
+    arch, weight = model.arch, model.norm.weight
+    dtype = decode_attention.cache_dtype(arch, weight.device, weight.dtype)
+    page_bytes = 2 * arch.layers * arch.kv_heads * PAGE * arch.head_dim * dtype.itemsize
+    # PyTorch keeps freed blocks. A large cache needs those of the update, and its own must not be cut up later.
+    is_large = weight.is_cuda and most * page_bytes > torch.cuda.mem_get_info(weight.device)[0] / 4
+    if is_large:
+        torch.cuda.empty_cache()
+        most = min(most, room(torch.cuda.mem_get_info(weight.device)[0], rows, arch.vocab) // page_bytes)
+    cache = PagedCache(model, max(least, most), dtype)
+    try:
+        yield cache
+    finally:
+        del cache.memory
+        if is_large:
+            torch.cuda.empty_cache()
+
+
+def room(free_bytes: float, rows: int, vocab: int) -> int:
+    """The bytes that the cache may take of a GPU."""
+    return int(_FREE_SHARE * free_bytes) - rows * vocab * LOGIT_BYTES
+
+
+class PagedCache:
+    def __init__(self, model: Transformer, pages: int, dtype: torch.dtype) -> None:
+        arch = model.arch
+        self.model: Callable[..., Tensor] = model
+        self.dtype = model.norm.weight.dtype
+        self.device = model.norm.weight.device
+        # Page 0 belongs to no row: padding points at it. A CPU pays for no page until it is written.
+        shape = (arch.layers, 2, 1 + pages, arch.kv_heads, PAGE * arch.head_dim)
+        self.memory = torch.empty(shape, dtype=dtype, device=self.device)
+        self.free = list(range(pages, 0, -1))
+        self._users = [0] * (1 + pages)
+        self._dirty = [0]
+
+    def grow(self, text: Text, length: int) -> None:
+        for _ in range(text.pages_short_of(length)):
+            page = self.free.pop()
+            self._users[page] = 1
+            self._dirty.append(page)
+            text.pages.append(page)
+
+    def hold(self, text: Text) -> None:
+        """Count this text as one more user of the pages that it shares."""
+        for page in text.pages:
+            self._users[page] += 1
+
+    def release(self, text: Text) -> None:
+        for page in text.pages:
+            self._users[page] -= 1
+            if not self._users[page]:
+                self.free.append(page)
+
+    def page_table(self, texts: list[Text], columns: int) -> Tensor:  # [texts, columns]
+        table = np.zeros((len(texts), columns), dtype=np.int64)
+        for row, text in enumerate(texts):
+            table[row, : len(text.pages)] = text.pages
+        return torch.from_numpy(table).to(self.device)
+
+    def read(self, unread: list[Unread]) -> None:
+        """Run prompts and observations through the model, in order, and keep their keys and values."""
+        if self._dirty:  # attention multiplies unused slots by 0, and stray memory may hold NaN
+            self.memory.index_fill_(2, torch.tensor(self._dirty, device=self.device), 0)
+            self._dirty = []
+        batch: list[Unread] = []
+        count = 0
+        for each in unread:
+            if batch and count + len(each.tokens) > PREFILL_TOKENS:
+                self._read_together(batch)
+                batch, count = [], 0
+            batch.append(each)
+            count += len(each.tokens)
+        if batch:
+            self._read_together(batch)
+
+    def _read_together(self, unread: list[Unread]) -> None:
+        texts = [text for text, _ in unread]
+        spans = [attention.Span(text.length, text.length + len(tokens)) for text, tokens in unread]
+        table = self.page_table(texts, max(len(text.pages) for text in texts))
+        gap, start, stop = table.new_tensor([(t.gap, *span) for t, span in zip(texts, spans, strict=True)]).T[..., None]
+        time = torch.arange(max(span.stop for span in spans), device=self.device)
+        slots = gap + time.minimum(stop - 1)  # [texts, time]
+        places = table.gather(1, slots // PAGE) * PAGE + slots % PAGE
+        is_new = (time >= start) & (time < stop)
+        plan = attention.plan(spans, places, self.dtype, self.memory.shape[-1] // PAGE)
+        new_page, new_slot = places[is_new] // PAGE, places[is_new] % PAGE  # [tokens] each
+        page, slot = plan.keys // PAGE, plan.keys % PAGE
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = keys_and_values(self.memory[layer])
+            keys[new_page, :, :, new_slot], values[new_page, :, new_slot] = k.to(keys.dtype), v.to(keys.dtype)
+            k, v = keys[page, :, :, slot], values[page, :, slot]
+            return plan.attend(q, k.to(q.dtype).contiguous(), v.to(q.dtype).contiguous())
+
+        def no_logits(hidden: Tensor, weight: Tensor) -> None:
+            """The policy does not choose these tokens."""
+
+        tokens = table.new_tensor([token for each in unread for token in each.tokens])
+        self.model(tokens, time.expand_as(is_new)[is_new], attend, read=no_logits)
+        for text, span in zip(texts, spans, strict=True):
+            text.length = span.stop

@@ -1,0 +1,140 @@
+"""The engine's attention gives the plain one's results, and a long row makes no work for the short ones."""
+
+import itertools
+from random import Random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from nanorl.engine import attention
+from nanorl.engine.attention import Buckets, Span, Unpadded
+from nanorl.engine.placement import build
+from nanorl.logprobs import sequence_scores, token_logprobs
+from nanorl.pretrained import Pretrained
+from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.models import with_scalar_head
+from nanorl.sampler import generate
+from tests.support import CPU
+
+LAYOUTS = {  # each group's prompt length, and its completions' lengths
+    "groups": [(1, [1, 1, 5]), (9, [3, 12, 1, 7]), (30, [2, 2])],
+    "no groups": [(4, [3]), (40, [1]), (2, [25])],
+    "one token each": [(3, [1, 1]), (1, [1, 1])],
+    "long and short": [(20, [600, 580, 3]), (700, [4, 5]), (3, [2, 9])],
+}
+
+
+def batch_of_lengths(layout):
+    random, episodes = Random(0), []
+    for group, (prompt_length, lengths) in enumerate(layout):
+        prompt = random.choices(range(257), k=prompt_length)
+        episodes += [Episode(prompt, group, random.choices(range(257), k=length)) for length in lengths]
+    return Rollouts.of(episodes, CPU)
+
+
+def flash_as_documented(q, k, v, query_edges, key_edges, longest_query, longest_key, *, is_causal, **options):
+    """What FlashAttention computes for texts of several lengths. Its causal mask ends in the lower right corner."""
+    assert is_causal and (longest_query, longest_key) == (query_edges.diff().max(), key_edges.diff().max())
+    results = []
+    for text in zip(
+        q.split(query_edges.diff().tolist()), *(x.split(key_edges.diff().tolist()) for x in (k, v)), strict=True
+    ):
+        queries, keys = len(text[0]), len(text[1])
+        visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        out = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in text), visible, enable_gqa=True)
+        results.append(out.transpose(0, 1))
+    return (torch.cat(results),)
+
+
+@pytest.fixture(params=["buckets", "flash"])
+def way(request, monkeypatch):
+    if request.param == "flash":
+        monkeypatch.setattr(attention, "flash_works", lambda *_: True)
+        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_as_documented)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_log_probs_scores_and_gradients_are_those_of_plain_attention(model, way, layout, monkeypatch):
+    source, batch = Pretrained(model), batch_of_lengths(LAYOUTS[layout])[1:]  # it starts within a group
+    net, judge = source.load(torch.float64), build(*with_scalar_head(source.arch, source.weight, 1), CPU, torch.float64)
+
+    def results():
+        logp, entropy = token_logprobs(net, batch)
+        gradients = torch.autograd.grad((logp + entropy).square().sum(), list(net.parameters()))
+        return logp, gradients, sequence_scores(judge, batch)
+
+    monkeypatch.setattr(attention, "SHORT_ROW", 10_000)
+    expected = results()
+    monkeypatch.setattr(attention, "SHORT_ROW", 0)
+    monkeypatch.delattr("nanorl.packing.Packing.attend")
+    torch.testing.assert_close(results(), expected)
+
+
+def test_the_sampler_reads_prompts_of_any_lengths_together(model, way):
+    net = Pretrained(model).load()
+    episodes = generate(net, [[7] * 200, [1], [2, 3] * 17], range(3), max_new_tokens=3, stop_ids=(), samples=2)
+    batch = Rollouts.of(episodes, CPU)
+    torch.testing.assert_close(batch.sampler_logp, token_logprobs(net, batch)[0])
+
+
+@pytest.mark.parametrize("phase", ["prefill", "update"])
+def test_one_long_row_among_short_ones_costs_what_the_two_kinds_cost_apart(model, phase, monkeypatch):
+    net, sdpa, pairs = Pretrained(model).load(), F.scaled_dot_product_attention, []
+
+    def counted(q, k, *others, **options):
+        pairs.append(len(q) * q.shape[2] * k.shape[2])
+        return sdpa(q, k, *others, **options)
+
+    def cost(lengths):
+        pairs.clear()
+        if phase == "prefill":
+            generate(net, [[1] * length for length in lengths], range(64), max_new_tokens=1, stop_ids=())
+        else:
+            token_logprobs(net, batch_of_lengths([(length, [4]) for length in lengths]))
+        return sum(pairs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", counted)
+    assert 0 < cost([20] * 30 + [2000] + [20] * 33) <= 1.01 * (cost([2000]) + cost([20] * 63))
+
+
+def test_buckets_are_few_and_hold_little_padding():
+    random = Random(0)
+    spans = [Span(0, random.randint(100, 2000)) for _ in range(200)]
+    buckets = Buckets(spans, torch.zeros(200, 2000, dtype=torch.long)).buckets
+    computed = sum(len(bucket.members) * bucket.padded.pairs for bucket in buckets)
+    assert len(buckets) < 25 and computed < 1.15 * sum(span.pairs for span in spans)
+
+
+def test_torch_takes_our_call_of_flash_attention_and_has_its_gradient():
+    """On `meta`, which checks the arguments and computes only shapes."""
+    plan = Unpadded([Span(0, 5), Span(5, 9)], torch.arange(9).expand(2, 9))
+    plan.edges = [edges.to("meta") for edges in plan.edges]
+    q, k = (torch.empty(n, heads, 64, dtype=torch.bfloat16, device="meta") for n, heads in ((9, 4), (14, 2)))
+    out = plan.attend(q.requires_grad_(), k, k)
+    assert out.shape == q.shape and "FlashAttention" in out.grad_fn.name()
+
+
+@pytest.mark.parametrize("where", ["inference", "checkpoint"])
+def test_flash_attention_checks_itself_wherever_it_is_first_used_and_notices_a_wrong_mask(where, monkeypatch):
+    def checked(x):
+        attention.check_unpadded(CPU, torch.bfloat16, 64)
+        return x.sin()
+
+    def first_use():
+        if where == "checkpoint":
+            checkpoint(checked, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+        else:
+            torch.inference_mode()(checked)(torch.ones(1))
+
+    def upper_left(q, k, v, query_edges, key_edges, *others, **options):
+        kept = [range(key, key + count) for key, count in zip(key_edges, query_edges.diff(), strict=False)]
+        first = list(itertools.chain(*kept))
+        return flash_as_documented(q, k[first], v[first], query_edges, query_edges, 5, 5, **options)
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_as_documented)
+    first_use()
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", upper_left)
+    with pytest.raises(AssertionError, match="not close"):
+        first_use()
