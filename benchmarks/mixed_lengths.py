@@ -45,7 +45,7 @@ def median_seconds(work: Work, rounds: int) -> dict[str, float]:
 
 def main() -> None:
     given, ratios = flags(__doc__).parse_args(), {}
-    smollm = nanorl.load(MODEL, device="cpu", dtype=str(DTYPE).removeprefix("torch."))
+    smollm = nanorl.load(MODEL, device="cpu", dtype="bfloat16" if torch.bfloat16 == DTYPE else "float32")
     print("| Model | Phase | The long row | The short rows | Together | Against the sum |\n|---|---|---|---|---|---|")
     for name, policy in {"tiny": nanorl.tiny_model(), "SmolLM2-135M": smollm}.items():
         for phase, work in phases(policy).items():

@@ -191,6 +191,7 @@ class Collector:
         for attempt in attempts:
             attempt.episode.group = places[attempt.episode.group]  # a number that no other group of the run has
             del attempt.question  # every rank has it already, and it may hold objects that cannot be sent
+            parallel.prepare_to_gather(attempt.episode)
         return attempts
 
     def sample(

@@ -56,7 +56,7 @@ class OneTurn(Env):
 
     def __init__(self, prompt: list[int], stop_ids: Collection[int]) -> None:
         self.prompt = prompt
-        self.stop_ids = stop_ids
+        self.stop_ids = frozenset(stop_ids)
 
     def reset(self) -> list[int]:
         return self.prompt

@@ -5,7 +5,7 @@ A group is consecutive rows with the same prompt.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -88,36 +88,34 @@ class Rollouts:
     def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
         """Pad the episodes into one batch. What is not known yet is zero."""
         lengths = [len(e.prompt) + len(e.completion) for e in episodes]
-        shape = (len(episodes), max(lengths))
-        # NumPy reads a list of numbers several times as fast as torch does.
-        tokens, acted = np.zeros(shape, np.int64), np.zeros(shape, bool)
-        precision = np.float64 if dtype == torch.float64 else np.float32
-        logp, entropy, turn_reward = (np.zeros(shape, precision) for _ in range(3))
-        has_entropy = all(len(e.entropy) == e.action_count for e in episodes)
-        for row, episode in enumerate(episodes):
-            start, stop = len(episode.prompt), lengths[row]
-            tokens[row, :stop] = episode.prompt + episode.completion
-            acted[row, start:stop] = episode.acted if episode.told else True
-            logp[row, start : start + len(episode.logp)] = episode.logp
-            if has_entropy:
-                entropy[row, acted[row]] = episode.entropy
-            for position, reward in episode.turn_rewards.items():
-                turn_reward[row, start + position] = reward
+        length = torch.tensor(lengths, device=device)
+        prompt_length = torch.tensor([len(e.prompt) for e in episodes], device=device)
+        time = torch.arange(max(lengths), device=device)
+        in_row = time < length[:, None]  # [rows, time]
+        position = time - prompt_length[:, None]  # [rows, time]: within the completion
 
-        sampler_logp = torch.as_tensor(logp, dtype=dtype, device=device)
+        acted = in_row & (position >= 0)
+        acted[_cells([e.told for e in episodes], prompt_length)] = False
+        has_logp = (position >= 0) & (position < length.new_tensor([len(e.logp) for e in episodes])[:, None])
+        sampler_logp = _spread([e.logp for e in episodes], has_logp, dtype)
+        has_entropy = all(len(e.entropy) == e.action_count for e in episodes)
+        turn_reward = torch.zeros_like(sampler_logp)
+        turn_ends = _cells([e.turn_rewards.keys() for e in episodes], prompt_length)
+        turn_reward[turn_ends] = _flat([list(e.turn_rewards.values()) for e in episodes], dtype, device)
+
         per_token = ("reward", "ref_logp", "old_value", "value_target", "advantage", "weight")
         zeros: dict[str, Any] = {name: torch.zeros_like(sampler_logp) for name in per_token}
         return Rollouts(
-            tokens=torch.as_tensor(tokens, device=device),
-            acted=torch.as_tensor(acted, device=device),
+            tokens=_spread((e.prompt + e.completion for e in episodes), in_row, torch.int64),
+            acted=acted,
             sampler_logp=sampler_logp,
-            sampler_entropy=torch.as_tensor(entropy, dtype=dtype, device=device) if has_entropy else None,
+            sampler_entropy=_spread([e.entropy for e in episodes], acted, dtype) if has_entropy else None,
             old_logp=sampler_logp.clone(),
-            prompt_length=torch.tensor([len(e.prompt) for e in episodes], device=device),
-            length=torch.tensor(lengths, device=device),
+            prompt_length=prompt_length,
+            length=length,
             finished=torch.tensor([e.finished for e in episodes], device=device),
             group=torch.tensor([e.group for e in episodes], device=device),
-            turn_reward=torch.as_tensor(turn_reward, dtype=dtype, device=device),
+            turn_reward=turn_reward,
             score=sampler_logp.new_tensor([e.reward or 0.0 for e in episodes]),
             greedy_score=sampler_logp.new_zeros(len(episodes)),
             ignored=sampler_logp.new_zeros(len(episodes), dtype=torch.bool),
@@ -210,3 +208,22 @@ def on_last_action(amount: Tensor, acted: Tensor) -> Tensor:  # [rows], [rows, t
     """A completion is paid when it ends: on the last token that the policy chose."""
     last = acted & (acted.cumsum(-1) == acted.sum(-1, keepdim=True))
     return torch.where(last, amount[:, None], 0.0)
+
+
+def _flat(lists: Iterable[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One list after the other. NumPy reads Python's numbers several times as fast as torch does."""
+    numbers = np.concatenate([np.asarray(each, np.float64 if dtype.is_floating_point else np.int64) for each in lists])
+    return torch.from_numpy(numbers).to(device, dtype)
+
+
+def _spread(lists: Iterable[list[Any]], where: Tensor, dtype: torch.dtype) -> Tensor:  # -> [rows, time]
+    """Each row's numbers go, in order, where that row of `where` is True. The rest is 0."""
+    padded = torch.zeros_like(where, dtype=dtype)
+    padded[where] = _flat(lists, dtype, where.device)
+    return padded
+
+
+def _cells(positions: Sequence[Collection[int]], prompt_length: Tensor) -> tuple[Tensor, Tensor]:
+    """From each row's positions in its completion, to an index for a [rows, time] tensor."""
+    rows = _flat(([row] * len(each) for row, each in enumerate(positions)), torch.int64, prompt_length.device)
+    return rows, prompt_length[rows] + _flat(map(list, positions), torch.int64, prompt_length.device)

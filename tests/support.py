@@ -50,7 +50,7 @@ QUICK = {
 }
 
 
-def random_model(path, seed=0, **config):
+def random_model(path, seed=0, weight_std=0.2, **config):
     """A model folder with the byte tokenizer. `config` overrides keys of its config.json."""
     path.mkdir(parents=True)
     tiny.create(path)
@@ -58,7 +58,7 @@ def random_model(path, seed=0, **config):
     blank, generator = Pretrained(path), torch.Generator().manual_seed(seed)
 
     def weight(name):
-        return name.endswith("norm.weight") + 0.2 * torch.randn(blank.shapes[name], generator=generator)
+        return name.endswith("norm.weight") + weight_std * torch.randn(blank.shapes[name], generator=generator)
 
     blank.save(path, weight)
     return path

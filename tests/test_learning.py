@@ -122,7 +122,8 @@ def test_memory_is_flat_over_2000_steps(tmp_path):
 
 
 def test_the_gpu_check_passes_its_rehearsal():
-    said = run(sys.executable, "-m", "tests.gpu_check", "--device", "cpu", env={"TRITON_INTERPRET": "1"}, cwd=ROOT)
+    rehearsal = [sys.executable, "-m", "tests.gpu_check", "--device", "cpu"]
+    said = run(*rehearsal, env={"TRITON_INTERPRET": "1"}, cwd=ROOT, timeout=3000)
     assert said.stdout.count(" ok ") >= 20
 
 

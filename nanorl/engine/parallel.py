@@ -4,7 +4,9 @@ FSDP cuts each parameter along its first axis, one piece per rank, and gathers a
 that block runs. So all ranks must make the same passes in the same order, or they wait for ever.
 """
 
+import gc
 import os
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanorl.model import Transformer
+from nanorl.rollouts import Episode
 from nanorl.support.console import TrainingStopped, UserError
 
 T = TypeVar("T")
@@ -47,7 +50,8 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
     dist.init_process_group(backend, timeout=timedelta(minutes=timeout_minutes), **alone)
     leave = dist.distributed_c10d._abort_process_group if device.type == "cuda" else dist.destroy_process_group
     try:
-        yield
+        with quick_garbage_collection():
+            yield
         leave = dist.destroy_process_group  # NCCL's polite exit waits for the others, so after an error it would hang
     except RuntimeError as error:
         signs = ("Connection closed by peer", "Connection reset by peer", "Timed out waiting", "Broken pipe")
@@ -59,6 +63,16 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
         ) from error
     finally:
         leave()
+
+
+@contextmanager
+def quick_garbage_collection() -> Iterator[None]:
+    """Gathering thousands of episodes starts Python's collector. Let it skip what exists now, which is mostly torch."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def share(count: int, of_rank: int | None = None) -> range:
@@ -83,6 +97,12 @@ def gather(work: Callable[[], T]) -> list[T]:
             vars(each)["on_every_rank"] = True
             raise each
     return results
+
+
+def prepare_to_gather(episode: Episode) -> None:
+    """Turn its lists of floats into arrays. A list arrives as one Python object for each number, which is slow."""
+    if size() > 1:
+        vars(episode).update(logp=array("d", episode.logp), entropy=array("d", episode.entropy))
 
 
 def together(work: Callable[[], T]) -> T:
