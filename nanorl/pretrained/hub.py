@@ -66,7 +66,9 @@ def _download(name: str, files: list[str]) -> Path:
                 # Ask once: a download would retry for half a minute.
                 hub.get_hf_file_metadata(hub.hf_hub_url(filename="config.json", **which))
             # The config comes first, so that an unsupported model is refused before its weights are fetched.
-            architecture(read_json(Path(hub.hf_hub_download(filename="config.json", **which))))
+            config = Path(hub.hf_hub_download(filename="config.json", **which))
+            architecture(read_json(config))
+            which["revision"] = config.parent.name  # its commit, so that the weights belong to this config
         return Path(hub.snapshot_download(allow_patterns=files, ignore_patterns=["model*/*"], **which))
     except UserError:
         raise
