@@ -75,6 +75,7 @@ def without() -> dict[str, dict[str, AbstractContextManager[Any]]]:
         "update": {
             "A group's prompt computed once": patch.object(logprobs, "Packing", unshared),
             "Attention in buckets": patch.object(attention, "without_padding", lambda packing, *_: packing.attend),
+            "Plain products for attention in bf16": patch.object(attention, "_LONGEST_PLAIN", 0),
             "Fused norm, rotation and gate": plain_layers(),
             "No pass for old log-probs with one update": patch.object(Trainer, "needs_old_logp", True),
         },

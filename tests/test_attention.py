@@ -107,6 +107,25 @@ def test_buckets_are_few_and_hold_little_padding():
     assert len(buckets) < 25 and computed < 1.15 * sum(span.pairs for span in spans)
 
 
+@pytest.mark.parametrize("one_dnn", [True, False])
+def test_large_scores_keep_their_precision_in_bf16(one_dnn, monkeypatch):
+    """The scores reach about 60. Rounded to bf16 as they are, they would put an error of 2% into the result."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", one_dnn)
+    plan, generator = (
+        Buckets([Span(0, 20), Span(20, 60), Span(20, 59)], torch.arange(60).expand(3, 60)),
+        torch.Generator(),
+    )
+    q, k, v = (3 * torch.randn(99, heads, 64, generator=generator).bfloat16() + 2 for heads in (6, 2, 2))
+
+    def results(dtype):
+        query, key, value = inputs = [x.to(dtype, copy=True).requires_grad_() for x in (q, k, v)]
+        out = plan.attend(query, key[plan.keys], value[plan.keys])
+        return out, *torch.autograd.grad(out, inputs, q.cos().to(dtype))
+
+    for rounded, exact in zip(results(torch.bfloat16), results(torch.float64), strict=True):
+        assert (rounded - exact).norm() < 0.01 * exact.norm()
+
+
 def test_torch_takes_our_call_of_flash_attention_and_has_its_gradient():
     """On `meta`, which checks the arguments and computes only shapes."""
     plan = Unpadded([Span(0, 5), Span(5, 9)], torch.arange(9).expand(2, 9))

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH, falling_back, waves
-from nanorl.model import Attend, precise
+from nanorl.model import Attend
 from nanorl.packing import Packing
 
 _PADDING = 1 / 8  # what a bucket may add to the query-key pairs that its spans need
 _PAIRS_OF_A_CALL = 4096  # and this many more, because another bucket would cost as much
 _CAUSAL_BLOCK = 512  # causal attention skips hidden keys in blocks of this size, which a mask cannot do
+_LONGEST_PLAIN = 512  # tokens. The scores of a longer row would take more memory than its other activations.
 
 
 class Span(NamedTuple):
@@ -135,15 +136,33 @@ class Buckets:
 
 
 def _attend_in_bucket(bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # [tokens, heads, head_dim] each
-    (start, stop), dtype = bucket.padded, q.dtype
+    start, stop = bucket.padded
+    if q.is_cpu and q.dtype == torch.bfloat16 and stop <= _LONGEST_PLAIN:
+        return _in_plain_products(bucket.padded, q, k, v)
     if not q.is_cpu:  # with shared heads, a GPU has no memory-saving kernel but FlashAttention
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    elif stop <= _CAUSAL_BLOCK:  # for rows this short, a CPU's backward pass is faster in float32 than in bf16
-        q, k, v = precise(q), precise(k), precise(v)
     q, k, v = (x.unflatten(0, (len(bucket.members), -1)).transpose(1, 2) for x in (q, k, v))
     visible = q.new_ones(stop - start, stop, dtype=torch.bool).tril(start) if start else None
     out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=not start, enable_gqa=q.is_cpu)
-    return out.transpose(1, 2).flatten(0, 1).to(dtype)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _in_plain_products(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On a CPU in bf16, SDPA's backward pass is slow for short rows. They can afford to keep their scores.
+
+    bf16 would round a score of 30 by up to 0.06. But `baddbmm` adds in float32 before it rounds, and softmax ignores a
+    shift. So we first find each query's top score, and then compute the scores minus that. The large ones end near 0.
+    """
+    queries, (_, kv_heads, head_dim) = span.stop - span.start, k.shape
+    sharing = q.shape[1] // kv_heads  # the query heads that share a key head act as more queries to it
+    q = q.reshape(-1, queries, kv_heads, sharing * head_dim).transpose(1, 2).reshape(-1, queries * sharing, head_dim)
+    k, v = (x.unflatten(0, (-1, span.stop)).transpose(1, 2).flatten(0, 1) for x in (k, v))  # [batch, keys, head_dim]
+    mask = q.new_full((queries, span.stop), -torch.inf).triu(span.start + 1).repeat_interleave(sharing, dim=0)
+    with torch.no_grad():
+        rough = torch.baddbmm(mask, q, k.mT, alpha=head_dim**-0.5)  # [batch, queries * sharing, keys]
+        shift = torch.sub(mask, rough.amax(-1, keepdim=True), out=rough)
+    out = shift.baddbmm_(q, k.mT, alpha=head_dim**-0.5).softmax(-1) @ v
+    return out.view(-1, kv_heads, queries, sharing * head_dim).transpose(1, 2).reshape(-1, kv_heads * sharing, head_dim)
 
 
 @functools.cache

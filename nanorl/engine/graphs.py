@@ -2,6 +2,7 @@
 
 So we record the step once for each number of rows, and then replay the recording. A recording holds the addresses of
 the weights. An update changes the weights in place, so a model's recordings serve for the whole run.
+With LoRA they serve for one batch, since each batch is sampled from a new merged copy.
 """
 
 import weakref
