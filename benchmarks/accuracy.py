@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from step import peft_config
+from step import peft_config, trl_config
 from turns import ALLOCATOR, DTYPE, MODEL, Turn, conclude, flags, processes
 
 import nanorl
@@ -84,7 +84,7 @@ def run_ours(side: Side) -> None:
 def run_trl(side: Side, rows_at_once: int) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOTrainer
 
     ours, tokenizer, rewards = side.config, Pretrained(MODEL).tokenizer, list[float]()
 
@@ -103,12 +103,7 @@ def run_trl(side: Side, rows_at_once: int) -> None:
     callback = TrainerCallback()
     callback.on_step_begin = lambda *_, **__: side.before_step()
     callback.on_step_end = lambda *_, **__: side.after_step(statistics.fmean(rewards), policy)
-    config = GRPOConfig(
-        output_dir=tempfile.mkdtemp(),
-        model_init_kwargs={"dtype": str(DTYPE).removeprefix("torch.")},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
+    config = trl_config(
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=ours.prompts_per_step * ours.group_size // rows_at_once,
         num_generations=ours.group_size,
@@ -118,12 +113,8 @@ def run_trl(side: Side, rows_at_once: int) -> None:
         lr_scheduler_type=ours.lr_decay,
         loss_type="grpo",
         beta=ours.kl_coef,
-        shuffle_dataset=False,
         max_steps=ours.steps,
         seed=ours.seed,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
     )
     problems = stream(word_problems().train, ours.seed, range(ours.steps * ours.prompts_per_step))
     data = Dataset.from_list(

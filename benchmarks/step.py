@@ -74,11 +74,28 @@ def peft_config(lora_rank: int) -> Any:
     return LoraConfig(r=lora_rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> None:
+def trl_config(**settings: Any) -> Any:
     """With no recomputation, and pure bf16 weights where the CPU is fast at them."""
+    from trl import GRPOConfig
+
+    return GRPOConfig(
+        output_dir=tempfile.mkdtemp(),
+        model_init_kwargs={"dtype": str(DTYPE).removeprefix("torch.")},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **settings,
+    )
+
+
+def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOTrainer
 
     tokens = []
 
@@ -89,22 +106,13 @@ def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> 
     callback = TrainerCallback()
     callback.on_step_begin = lambda *_, **__: turn.begin()
     callback.on_step_end = lambda *_, **__: turn.end(tokens[-1])
-    config = GRPOConfig(
-        output_dir=tempfile.mkdtemp(),
-        model_init_kwargs={"dtype": str(DTYPE).removeprefix("torch.")},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
+    config = trl_config(
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=PROMPTS * GROUP // rows_at_once,
         num_generations=GROUP,
         max_completion_length=NEW_TOKENS,
         beta=KL,
-        shuffle_dataset=False,
         max_steps=100,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in asked])
     adapters = peft_config(lora_rank)
