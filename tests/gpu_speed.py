@@ -87,7 +87,8 @@ class Speed:
         warned = run(*command, timeout=1800).stderr
         assert "not usable here" not in warned, warned
         last = list(run_folder.read_log(settings["out"] / "metrics.jsonl"))[-1]
-        figures = {name: round(x, 2) for name, x in last.items() if name.startswith(("speed/", "time/", "length"))}
+        shown = [name for name in last if name.startswith(("speed/", "time/")) or name == "length"]
+        figures = {name: round(last[name], 2) for name in shown}
         words = [f"{self.prompts} prompts", *flags(**changes), json.dumps(figures)]
         needed = estimate.partition("about ")[2].partition(" of")[0]
         return f"{' '.join(words)}; estimated {needed}; on an H100 the goal is 13,000 tokens/s and an MFU of 0.35"
