@@ -12,7 +12,9 @@ from nanorl.loop import Trainer, with_advantages
 from nanorl.lora import LoRA
 from nanorl.losses import Algorithm
 from nanorl.model import Architecture, Transformer
+from nanorl.report.comparison import compare
 from nanorl.report.metrics import step_metrics
+from nanorl.report.page import view
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.run.config import Config
 from nanorl.run.launch import train
@@ -30,6 +32,8 @@ __all__ = [
     "Config",
     "train",
     "read_metrics",
+    "view",
+    "compare",
     "load",
     "Policy",
     "is_correct",

@@ -1,10 +1,12 @@
 """Text to token ids and back, with the checkpoint's own chat template."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ Prompt = str | list[Message]  # text, or chat messages
 # Unicode keeps these for a program's own use, so no real text holds them.
 _STAYS_TEXT = "\ufdd0"  # stands inside a special token that a message spells out
 _END = "\ufdd1"  # stands where a begun answer ends
+_BROKEN = "\ufffd"  # what bytes decode to, if they are not yet a whole character
+_LONGEST_WAIT = 64  # tokens, for a character to become whole. A broken model may never finish one.
 _THINK_TAGS = ("<think>", "</think>")
 
 
@@ -62,6 +66,22 @@ class Tokenizer:
     def text(self, completion: Sequence[int]) -> str:
         """What a completion says, without its stop token."""
         return self.decode(completion[:-1] if completion and completion[-1] in self.stop_ids else completion)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's part of the text. A character that takes several tokens belongs to the last of them."""
+        pieces: list[str] = []
+        context = 0  # we decode from an earlier token on, since a text's first token may lose its space
+        while len(pieces) < len(ids):
+            done = len(pieces)
+            texts = [self.decode(ids[context:done], special=True)]
+            for end in range(done + 1, min(done + _LONGEST_WAIT, len(ids)) + 1):
+                texts.append(self.decode(ids[context:end], special=True))
+                if not texts[-1].endswith(_BROKEN):
+                    break
+            edges = itertools.accumulate((len(commonprefix([text, texts[-1]])) for text in texts), max)
+            pieces += [texts[-1][start:stop] for start, stop in itertools.pairwise(edges)]
+            context = done
+        return pieces
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()

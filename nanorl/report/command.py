@@ -1,14 +1,17 @@
 """nanorl report: what a run is doing, from our folders and from verl's and TRL's logs."""
 
+import itertools
 import json
 import math
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nanorl.report import curves, glossary, logs
+from nanorl.report import comparison, curves, glossary, page
 from nanorl.report.evidence import Finding, number
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, uncertainty
@@ -32,10 +35,12 @@ class ReportConfig:
 
     inputs: tuple[str, ...] = setting((), "run folders or log files")
     out: str | None = setting(None, "draw one figure here, with the inputs overlaid: .png, .svg or .pdf")
+    html: str | None = setting(None, "write the viewer here: one page with the curves, and the rollouts token by token")
+    metric: str | None = setting(None, "compare several runs by this metric, in place of their held-out score")
     plot: tuple[str, ...] = setting((), "a metric to draw, in place of the usual panels; repeatable")
     json: bool = setting(False, "print one JSON object, with steps, findings and the metrics not understood")
     group: bool = setting(False, "show a sampled group of one of our runs, with each answer's rewards and advantage")
-    step: int | None = setting(None, "the step of that group; without it, the last one that was not tied", least=1)
+    step: int | None = setting(None, "the step of that group, or at which the viewer opens", least=1)
     explain: str | None = setting(None, "say what a metric means, by our name, verl's or TRL's; or all")
 
 
@@ -47,40 +52,56 @@ def report(config: ReportConfig) -> None:
         raise UserError("give a run folder or a log file, or --explain with a metric's name.")
     if config.out and Path(config.out).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--out {config.out} must end in .png, .svg or .pdf.")
-    runs = [logs.read(Path(name).expanduser()) for name in config.inputs]
+    if config.html and Path(config.html).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--html {config.html} must end in .html.")
+    runs = comparison.read_all(config.inputs)
     for name in config.plot:
         if not config.out or not any(log.values(name) for log in runs):
             raise UserError(f"--plot {name} needs --out, and an input with that metric. --json lists their metrics.")
+    ours = [log for log in runs if log.settings]
+    if config.metric and len(ours) < 2:
+        raise UserError("--metric is for comparing runs. Give the folders of two or more of nanorl's.")
+    table = comparison.of_logs(ours, config.metric) if len(ours) > 1 else None
     groups = [_group(log, config.step) if config.group or config.step else [] for log in runs]
-    if config.json:
-        print(_as_json(runs, groups))
-    else:
-        print(printable("\n\n".join(_as_text(log, group) for log, group in zip(runs, groups, strict=True))))
+    print(_as_json(runs, groups, table) if config.json else printable(_all_as_text(runs, groups, table)))
     if config.out:
-        try:
-            (out := Path(config.out).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        with _writing("--out", config.out) as out:
             drawn = curves.draw(runs, out, config.plot)
-        except OSError as error:
-            raise UserError(f"cannot write {config.out}: {error.strerror}. Choose another --out.") from None
         note(f"the figure is in {out}" if drawn else "there is nothing to draw yet.")
+    if config.html:
+        with _writing("--html", config.html) as out:
+            page.Page(runs, config.step, config.metric).save(out)
+        note(f"the viewer is in {out}")
+
+
+@contextmanager
+def _writing(flag: str, name: str) -> Iterator[Path]:
+    path = Path(name).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise UserError(f"cannot write {name}: {error.strerror}. Choose another {flag}.") from None
 
 
 def _group(log: Log, step: int | None) -> list[dict[str, Any]]:
     if not log.settings:
         raise UserError(f"{log.name} holds no answers. --group needs the folder of a nanorl run.")
-    chosen: dict[bool, list[dict[str, Any]]] = {}  # whether it is tied -> the latest such group
-    group: list[dict[str, Any]] = []
-    for row in run_folder.read_log(Path(log.name, "samples.jsonl")):
-        if row["split"] == "train" and step in (None, row["step"]):
-            group = [*group, row] if group and group[0]["step"] == row["step"] else [row]
-            if len(group) == log.settings["group_size"]:
-                chosen[are_tied([[answer["reward"] for answer in group]])[0]] = group
+    chosen: dict[bool, list[dict[str, Any]]] = {}  # whether it is tied -> the first such group of the latest step
+    saved = run_folder.read_log(Path(log.name, "samples.jsonl"))
+    rows = (row for row in saved if row["split"] == "train" and step in (None, row["step"]))
+    size = 2 if log.ranks_pairs() else log.settings["group_size"]
+    for (its_step, _), members in itertools.groupby(rows, lambda row: (row["step"], row["group"])):
+        group = [{name: value for name, value in row.items() if name != "tokens"} for row in members]
+        is_tied = are_tied([[answer["reward"] for answer in group]])[0]
+        if len(group) == size and (is_tied not in chosen or chosen[is_tied][0]["step"] < its_step):
+            chosen[is_tied] = group
     if not chosen:
         raise UserError(f"{log.name} has no sampled group{f' for step {step}' if step else ''}. Leave out the flag.")
     return chosen.get(False) or chosen[True]
 
 
-def _as_json(runs: list[Log], groups: list[list[dict[str, Any]]]) -> str:
+def _as_json(runs: list[Log], groups: list[list[dict[str, Any]]], table: comparison.Comparison | None) -> str:
     def labelled(log: Log, row: dict[str, Any]) -> dict[str, Any]:
         return run_folder.without_nan(row) | ({"input": log.name} if len(runs) > 1 else {})
 
@@ -91,14 +112,27 @@ def _as_json(runs: list[Log], groups: list[list[dict[str, Any]]]) -> str:
     }
     if any(groups):
         content["group"] = [labelled(log, row) for log, group in zip(runs, groups, strict=True) for row in group]
+    if table and len(table.results) > 1:
+        content["comparison"] = [asdict(result) for result in table.results]
+        content["comparison_notes"] = [{"note": text} for text in table.notes]
     return json.dumps(content)
 
 
+def _all_as_text(runs: list[Log], groups: list[list[dict[str, Any]]], table: comparison.Comparison | None) -> str:
+    """The table takes the place of its runs' summaries. Their alarms must still be seen."""
+    parts = [str(table)] if table else []
+    for log, group in zip(runs, groups, strict=True):
+        if group or not (table and log.settings):
+            parts.append(_as_text(log, group))
+            continue
+        alarms = [_paragraph(finding) for finding in findings(log) if finding.level == "alarm"]
+        if alarms:
+            parts.append("\n".join([f"{log.name} needs action", *alarms]))
+    return "\n\n".join(parts)
+
+
 def _as_text(log: Log, group: list[dict[str, Any]]) -> str:
-    last, planned = max((row["step"] for row in log.steps), default=0), log.settings.get("steps")
-    source = f"nanorl {log.settings['algo']}" if log.settings else f"read as a log of {log.source}"
-    reach = f"up to step {last} of {planned}" if planned else f"up to step {last}"
-    lines = [f"{log.name}: {', '.join([source, reach, *log.remarks])}", *_summary(log)]
+    lines = [f"{log.name}: {log.summary()}", *_summary(log)]
     found = findings(log)
     for level, heading in _HEADINGS.items():
         if items := [_paragraph(finding) for finding in found if finding.level == level]:

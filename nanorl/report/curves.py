@@ -1,12 +1,12 @@
 """A run at a glance, or several overlaid: curves.png, and the figure of `nanorl report`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from nanorl.report.grouping import by_setting
 from nanorl.report.headline import NOT_A_REWARD, interval, wilson
 from nanorl.report.logs import Log
 from nanorl.report.machinery_rules import PHASES, phase_seconds
@@ -46,7 +46,7 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
     from matplotlib.figure import Figure  # not pyplot, which wants a window system and keeps global state
     from matplotlib.lines import Line2D
 
-    families, panels = _families(logs), {name: {name: name} for name in only} or _panels(logs)
+    families, panels = _families(logs), {name: {name: name} for name in only} or panels_of(logs)
     by_epoch = _BY_EPOCH if not only and any(log.values("epoch_2/drift/k2") for log in logs) else {}
     timed = not only and any(map(phase_seconds, logs))
     if not (count := len(panels) + len(by_epoch) + timed):
@@ -73,20 +73,13 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
 
 
 def _families(logs: Sequence[Log]) -> dict[str, list[Log]]:
-    same: dict[str, list[Log]] = defaultdict(list)
-    for log in logs:
-        same[repr(log.settings | {"seed": 0, "out": "", "quiet": False}) if log.settings else log.name].append(log)
-    short = len({Path(log.name).name for log in logs} - {""}) == len(logs)
     return {
-        (Path(first.name).name if short else first.name) + (f" and {len(rest)} more seed(s)" if rest else ""): [
-            first,
-            *rest,
-        ]
-        for first, *rest in same.values()
+        label + (f" ({len(runs)} seeds)" if len(runs) > 1 else ""): runs for label, runs in by_setting(logs).items()
     }
 
 
-def _panels(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
+def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
+    """Those of `_PANELS` that these logs have something for."""
     logged = set()
     for log in logs:
         # A figure that is always 0 gets no panel, unless that is news.

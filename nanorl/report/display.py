@@ -1,5 +1,6 @@
 """What a person sees while a run goes on: the bar, evaluations, a few answers, and warnings."""
 
+import importlib
 import math
 import sys
 from collections import Counter
@@ -11,9 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from nanorl.collect import Attempt
-from nanorl.loop import Update
 from nanorl.pretrained.tokenizer import as_messages
-from nanorl.report import logs
+from nanorl.report import logs, page
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.machinery_rules import only_overflowed
@@ -21,8 +21,6 @@ from nanorl.report.metrics import tied_groups
 from nanorl.run.config import Config
 from nanorl.support.console import in_notebook, printable, say, speaks, warn
 from nanorl.tasks.evaluation import by_problem
-from nanorl.tasks.hosting import Record
-from nanorl.tools.functions import Call
 
 # The figures on an evaluation's line, with their words and formats. The first that is there is the headline.
 _FIGURES = {
@@ -39,43 +37,6 @@ _FIGURES = {
 }
 
 
-def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[dict[str, Any]]:
-    """Lines for samples.jsonl."""
-    return [
-        {
-            "step": step,
-            "split": split,
-            "group": attempt.episode.group,
-            "prompt": attempt.prompt,
-            "completion": attempt.text,
-            "finished": attempt.episode.finished,
-            "gold": attempt.question.problem.answer,
-            "reward": attempt.score,
-            "rewards": attempt.rewards,
-            **({"calls": [_call_row(call) for call in attempt.calls]} if attempt.calls else {}),
-            **(_record_row(attempt.record) if attempt.record else {}),
-            **({"extras": attempt.extras} if attempt.extras else {}),
-        }
-        for attempt in attempts
-    ]
-
-
-def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) -> list[dict[str, Any]]:
-    """Those for a training group, with each answer's mean advantage. A group that was dropped has none."""
-    advantages: list[float | None] = [None] * len(group)
-    for update in epochs[0] if epochs else []:
-        rows = update.batch[update.batch.group == group[0].episode.group]
-        if rows:
-            advantages = ((rows.advantage * rows.mask).sum(-1) / rows.mask.sum(-1).clamp(min=1)).tolist()
-    return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
-
-
-def _record_row(record: Record) -> dict[str, Any]:
-    if record.turns is None:
-        return {"seed": record.seed}
-    return {"seed": record.seed, "turns": [turn._asdict() for turn in record.turns], "info": record.info}
-
-
 def turn_by_turn(attempt: Attempt) -> str:
     """An episode in the user's environment."""
     assert attempt.record and attempt.record.turns is not None
@@ -89,10 +50,6 @@ def turn_by_turn(attempt: Attempt) -> str:
         lines.append(f"  model:       {attempt.last_turn}")
     lines.append(f"  {'finished' if episode.finished else 'cut off'}, with a score of {attempt.score:g}")
     return printable("\n".join(line.replace("\n", "\n" + 15 * " ") for line in lines))
-
-
-def _call_row(call: Call) -> dict[str, Any]:
-    return {name: getattr(call, name) for name in ("turn", "name", "arguments", "result", "failed")}
 
 
 def describe(figures: dict[str, float], prefix: str = "", by_check: bool = True) -> str:
@@ -213,6 +170,9 @@ class Display:
             say(f"the best held-out score was at step {best_step}. Those weights are in {out / 'checkpoints' / 'best'}")
         if self.config.lora_rank:
             say(f"the adapter alone is in {out / 'adapter'}")
+        say(f"to read the rollouts token by token, open {out / 'report.html'} in a browser")
+        if in_notebook() and speaks() and not self.config.quiet:
+            importlib.import_module("IPython.display").display(page.Page([self._log]))
         say(f"done. The curves are in {out / 'curves.png'}, and the model in {out / 'model'}")
 
 

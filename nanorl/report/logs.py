@@ -27,6 +27,13 @@ class Log:
     settings: dict[str, Any] = field(default_factory=dict)  # known for our runs only
     remarks: list[str] = field(default_factory=list)  # on how it was read
     left_out: list[str] = field(default_factory=list)  # the names in records that held nothing we know
+    config: dict[str, Any] = field(default_factory=dict)  # the whole config.json of one of our runs
+
+    def summary(self) -> str:
+        last, planned = max((row["step"] for row in self.steps), default=0), self.settings.get("steps")
+        source = f"nanorl {self.settings['algo']}" if self.settings else f"read as a log of {self.source}"
+        reach = f"up to step {last} of {planned}" if planned else f"up to step {last}"
+        return ", ".join([source, reach, *self.remarks])
 
     def points(self, metric: str) -> dict[int, float]:
         """Step -> value, where that is finite, and small enough to square."""
@@ -48,9 +55,12 @@ class Log:
         """The metrics that the glossary lacks. No finding rests on them."""
         return [name for name in dict.fromkeys(self.names() + self.left_out) if not glossary.entry_for(name)]
 
+    def ranks_pairs(self) -> bool:
+        return bool(self.values("eval/longer_accuracy"))
+
     def accuracy_is_the_measure(self) -> bool:
         """False where eval/accuracy is our answer check, and that is not known to be one of the run's rewards."""
-        if self.source != "nanorl" or self.values("eval/longer_accuracy"):
+        if self.source != "nanorl" or self.ranks_pairs():
             return True
         if not self.settings:  # a copy of metrics.jsonl, without its config.json
             return self.values("eval/accuracy") == self.values("eval/reward")
@@ -87,7 +97,8 @@ def read(path: Path) -> Log:
 
 def _our_run(run: Path) -> Log:
     steps = list(run_folder.read_log(run / "metrics.jsonl"))
-    return Log(str(run), steps, settings=run_folder.saved_config(run)["settings"])
+    config = run_folder.saved_config(run)
+    return Log(str(run), steps, settings=config["settings"], config=config)
 
 
 def _text(path: Path) -> str:

@@ -100,6 +100,7 @@ class Config(TaskSettings, Hyperparameters):
     save_every: int = setting(50, "steps between checkpoints; 0 saves only at the end", least=0)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", least=1)
     keep_best: bool = setting(False, "also keep the weights with the best held-out score, as checkpoints/best")
+    save_all_rollouts: bool = setting(False, "save every rollout token by token, and not three groups of each step")
     export_dtype: Literal["float32", "bfloat16"] = setting("float32", "of model/; bfloat16 rounds small updates away")
     eval_every: int = setting(50, "steps between evaluations; 0 is only the first and last", least=0)
     eval_problems: int = setting(256, "the most held-out rows to evaluate on", least=1)

@@ -9,7 +9,8 @@ from typing import Any
 from nanorl.collect import Attempt, Collector, Question
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, Tokenizer, open_model
-from nanorl.report.display import describe, describe_size, sample_rows, turn_by_turn
+from nanorl.report.display import describe, describe_size, turn_by_turn
+from nanorl.report.samples import sample_rows
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, run_folder, setup

@@ -23,7 +23,7 @@ FREE_ON_RESUME = (
     *("steps", "token_budget", "out", "resume", "dry_run"),
     *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
     *("activation_checkpointing", "offload_reference", "offload_optimizer"),
-    *("save_every", "keep_checkpoints", "keep_best", "export_dtype"),
+    *("save_every", "keep_checkpoints", "keep_best", "export_dtype", "save_all_rollouts"),
     *("eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
     *("env_seconds", "env_workers"),
     "reward_input",  # a reward that fails for lack of it must be able to go on with it

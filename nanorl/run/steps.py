@@ -14,8 +14,8 @@ from nanorl.collect import SOURCES
 from nanorl.engine import parallel
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained, checkpoints
-from nanorl.report import curves, loggers, logs, metrics
-from nanorl.report.display import Display, group_rows, sample_rows
+from nanorl.report import curves, loggers, logs, metrics, page, samples
+from nanorl.report.display import Display
 from nanorl.report.learning_rules import AGAINST_TIES
 from nanorl.rollouts import Rollouts
 from nanorl.run import hardware, held_out, models, run_folder, trainer_state
@@ -120,13 +120,12 @@ class Run:
         epochs = self.trainer.step(batch)
 
         row = self._metrics(epochs, began)
-        first_group = (
-            group_rows(self.source.attempts[: config.group_size], row["step"], epochs) if self._samples else []
-        )
+        tokenizer = self.inputs.collector.tokenizer
+        lines = samples.of_training(self.source.attempts, epochs, self.trainer, tokenizer, config.save_all_rollouts)
         stuck = self.before_step.unchanged_learners() if epochs else []  # no update of theirs was finite
         idle_steps = state.idle_steps + 1 if stuck or not epochs else 0
         sampled_tokens = row.get("tokens/sampled_total", 0)
-        self.state = State(row["step"], self.source.cursor, sampled_tokens, idle_steps % PATIENCE, (row, first_group))
+        self.state = State(row["step"], self.source.cursor, sampled_tokens, idle_steps % PATIENCE, (row, lines))
         self.display.step(row, self.source.attempts)
         self._warn_of_skipped_critic_updates(epochs)
         if idle_steps == PATIENCE:
@@ -200,14 +199,16 @@ class Run:
         is_first_or_last = step == 0 or is_last
         if self.state.unlogged and (is_first_or_last or _is_due(step, config.eval_every)):
             parallel.gather(signals.stop_if_asked)
-            row, samples = self.state.unlogged
+            row, lines = self.state.unlogged
             began = time.perf_counter()
             with self._sampling():
                 figures, attempts = held_out.evaluate(self.inputs, self.trainer, self.out)
             figures["time/eval"] = time.perf_counter() - began
             wrote_answers = self.inputs.algorithm.source != "pairs"
             self.display.evaluation(step, figures, attempts, show_answers=is_first_or_last and wrote_answers)
-            self.state = replace(self.state, unlogged=(row | figures, samples + sample_rows(attempts, step, "eval")))
+            tokenizer = self.inputs.collector.tokenizer
+            answers = samples.of_evaluation(attempts, step, self.trainer, tokenizer, config.save_all_rollouts)
+            self.state = replace(self.state, unlogged=(row | figures, lines + answers))
             if config.keep_best:
                 self._keep_if_best(figures)
         self._log()
@@ -216,18 +217,20 @@ class Run:
 
     def _log(self) -> None:
         if self.state.unlogged:
-            row, samples = self.state.unlogged
-            parallel.on_first_rank(lambda: self._write_logs(row, samples))
+            row, lines = self.state.unlogged
+            parallel.on_first_rank(lambda: self._write_logs(row, lines))
             self.state = replace(self.state, unlogged=None)
 
-    def _write_logs(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        run_folder.append(self.out / "samples.jsonl", samples)
+    def _write_logs(self, row: dict[str, Any], lines: list[samples.Line]) -> None:
+        run_folder.append(self.out / "samples.jsonl", lines)
         run_folder.append(self.out / "metrics.jsonl", [row])
         self._copy_to_loggers(row)
         self.display.raise_alarms(row)
 
     def _draw(self) -> None:
-        curves.draw([logs.read(self.out)], self.out / "curves.png")
+        log = logs.read(self.out)
+        curves.draw([log], self.out / "curves.png")
+        page.Page([log]).save(self.out / "report.html")
 
     @contextmanager
     def _saving_on_a_stop(self) -> Iterator[None]:

@@ -33,6 +33,7 @@ MOVED = {
     "loop": ["loop", "support.compatibility"],
     "parallel": ["engine.parallel"],
     "problems": ["tasks.problems"],
+    "report.display": ["report.display", "report.samples"],
     "run.checkpoints": ["pretrained.checkpoints"],
     "run.reward_run": ["run.held_out"],
     "run.signals": ["support.signals"],

@@ -1,0 +1,181 @@
+"""The lines of samples.jsonl: what the model wrote, and what the loss made of each token. See docs/viewer.md."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nanorl.collect import Attempt
+from nanorl.loop import Trainer, Update
+from nanorl.losses import kl
+from nanorl.losses.bradley_terry import margins
+from nanorl.pretrained import Tokenizer
+from nanorl.report.metrics import pair_scores
+from nanorl.rollouts import Episode, Rollouts
+from nanorl.tasks.hosting import Record
+from nanorl.tools.functions import Call
+
+WATCHED = 8  # the held-out problems whose answers are saved token by token
+Line = dict[str, Any]
+
+
+def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[Line]:
+    return [
+        {
+            "step": step,
+            "split": split,
+            "group": attempt.episode.group,
+            "prompt": attempt.prompt,
+            "completion": attempt.text,
+            "finished": attempt.episode.finished,
+            "gold": attempt.question.problem.answer,
+            "reward": attempt.score,
+            "rewards": attempt.rewards,
+            **({"calls": [_call_row(call) for call in attempt.calls]} if attempt.calls else {}),
+            **(_record_row(attempt.record) if attempt.record else {}),
+            **({"extras": attempt.extras} if attempt.extras else {}),
+        }
+        for attempt in attempts
+    ]
+
+
+def _call_row(call: Call) -> Line:
+    return {name: getattr(call, name) for name in ("turn", "name", "arguments", "result", "failed")}
+
+
+def _record_row(record: Record) -> Line:
+    if record.turns is None:
+        return {"seed": record.seed}
+    return {"seed": record.seed, "turns": [turn._asdict() for turn in record.turns], "info": record.info}
+
+
+def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) -> list[Line]:
+    """Those for a training group, with each answer's mean advantage. A group that was dropped has none."""
+    advantages: list[float | None] = [None] * len(group)
+    rows = _rows_of(group, epochs)
+    if rows:
+        advantages = _rounded(_row_means(rows.advantage, rows.mask).tolist())
+    return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
+
+
+def of_evaluation(
+    attempts: Sequence[Attempt], step: int, trainer: Trainer, tokenizer: Tokenizer, everything: bool
+) -> list[Line]:
+    lines = sample_rows(attempts, step, "eval")
+    if trainer.algorithm.source != "pairs":  # there, nothing was sampled
+        for line, attempt in zip(lines, attempts, strict=True):
+            if everything or attempt.episode.group < WATCHED:
+                line["tokens"] = _tokens(attempt.episode, tokenizer, {"logp": attempt.episode.logp})
+    return lines
+
+
+def of_training(
+    attempts: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer, tokenizer: Tokenizer, everything: bool
+) -> list[Line]:
+    """The step's first group, which is a fair sample, and the groups of its best and its worst rollout."""
+    groups = {number: list(group) for number, group in itertools.groupby(attempts, lambda a: a.episode.group)}
+    if not everything:
+        chosen = {attempts[0].episode.group, *_extremes(_merits(attempts, epochs, trainer))}
+        groups = {number: group for number, group in groups.items() if number in chosen}
+    return [line for group in groups.values() for line in _group_lines(group, epochs, trainer, tokenizer)]
+
+
+def _merits(attempts: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer) -> list[tuple[int, float]]:
+    """Each rollout's group, and how good the rollout is. Without a reward, that is how well the model fits it."""
+    scored = [(attempt.episode.group, attempt.score) for attempt in attempts if attempt.score is not None]
+    if not epochs or (scored and trainer.algorithm.source == "samples"):
+        return scored
+    batch = Rollouts.join([update.batch for update in epochs[0]])
+    if trainer.algorithm.source == "pairs":
+        merit = margins(pair_scores(batch.old_logp, batch)).repeat_interleave(2)
+    else:
+        merit = _row_means(batch.advantage if trainer.algorithm.teacher else batch.old_logp, batch.acted)
+    return list(zip(batch.group.tolist(), merit.tolist(), strict=True))
+
+
+def _extremes(merits: list[tuple[int, float]]) -> list[int]:
+    """The groups of the best and the worst. Among equals, the group with the widest range has the most to show."""
+    highest: dict[int, float] = {}
+    lowest: dict[int, float] = {}
+    for group, merit in merits:
+        highest[group] = max(merit, highest.get(group, merit))
+        lowest[group] = min(merit, lowest.get(group, merit))
+    if not merits:
+        return []
+    best = max(highest, key=lambda group: (highest[group], -lowest[group]))
+    worst = min(lowest, key=lambda group: (lowest[group], -highest[group]))
+    return [best, worst]
+
+
+def _rows_of(group: Sequence[Attempt], epochs: list[list[Update]]) -> Rollouts | None:
+    for update in epochs[0] if epochs else []:
+        is_ours = update.batch.group == group[0].episode.group
+        if is_ours.any():
+            return update.batch[is_ours]
+    return None
+
+
+def _group_lines(
+    group: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer, tokenizer: Tokenizer
+) -> list[Line]:
+    lines, rows = group_rows(group, trainer.steps, epochs), _rows_of(group, epochs)
+    is_sampled = trainer.algorithm.source == "samples"
+    if not is_sampled:  # text from the data has only placeholders for these two
+        lines = [line | {"reward": None, "advantage": None} for line in lines]
+    if rows is None:  # a dropped group never reached the trainer, so it has only what the sampler knows
+        for line, attempt in zip(lines, group, strict=True):
+            known = {"logp": attempt.episode.logp} if is_sampled else {}
+            line |= {"in_loss": False, "tokens": _tokens(attempt.episode, tokenizer, known)}
+        return lines
+
+    per_token = {name: values.tolist() for name, values in _per_token(rows, trainer).items()}
+    per_row = {name: _rounded(values.tolist()) for name, values in _per_row(rows, trainer).items()}
+    for row, (line, attempt, ignored) in enumerate(zip(lines, group, rows.ignored.tolist(), strict=True)):
+        start = len(attempt.episode.prompt)
+        columns = {name: values[row][start:] for name, values in per_token.items()}
+        line |= {name: values[row] for name, values in per_row.items()}
+        line |= {"in_loss": not ignored, "tokens": _tokens(attempt.episode, tokenizer, columns)}
+    return lines
+
+
+def _per_token(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows, time] each
+    """The very tensors that the loss was given."""
+    algorithm = trainer.algorithm
+    if algorithm.scalar_head:  # a reward model says nothing of single tokens
+        return {}
+    columns = {"logp": rows.old_logp, "entropy": rows.old_entropy}
+    if algorithm.source == "samples":
+        columns["advantage"] = rows.advantage
+    if trainer.reference is not None:
+        columns["kl"] = kl.ESTIMATORS[trainer.hp.kl_estimator](rows.old_logp, rows.ref_logp)
+    if algorithm.critic:
+        columns["value"] = rows.old_value
+    return columns
+
+
+def _per_row(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows] each
+    if trainer.algorithm.source == "pairs":
+        return {"reward": pair_scores(rows.old_logp, rows)}
+    return {"shaping": (rows.reward - rows.placed_score()).sum(-1)}
+
+
+def _tokens(episode: Episode, tokenizer: Tokenizer, numbers: dict[str, Sequence[float]]) -> dict[str, list[Any]]:
+    """One list for each property, with an entry for each token of the completion. An observation has no numbers."""
+    acted = episode.acted
+    tokens: dict[str, list[Any]] = {"text": tokenizer.pieces(episode.completion), "acted": list(map(int, acted))}
+    for name, values in numbers.items():
+        tokens[name] = _rounded(x if is_action else None for x, is_action in zip(values, acted, strict=False))
+    if episode.turn_rewards:
+        tokens["turn_reward"] = _rounded(map(episode.turn_rewards.get, range(len(acted))))
+    return tokens
+
+
+def _row_means(values: Tensor, mask: Tensor) -> Tensor:  # [rows, time] -> [rows]
+    return (values * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def _rounded(values: Iterable[float | None]) -> list[float | None]:
+    """To six digits, of the seven that float32 has. JSON has no NaN."""
+    return [float(f"{x:.6g}") if x is not None and math.isfinite(x) else None for x in values]
