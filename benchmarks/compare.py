@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import nanorl
+from nanorl.report.student import mean_of
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.config import values_of
 from nanorl.run.run_folder import read_log
@@ -31,7 +32,6 @@ ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}
 PROMPTS = {"addition": 64, "sorting": 16}  # a step, for every algorithm without a teacher
 SEEDS = 5
-STUDENTS_T = 2.776  # a 95% interval for the mean of five
 
 
 class Point(NamedTuple):
@@ -66,7 +66,7 @@ def from_start(start: Path, **settings: Any) -> nanorl.Config:
     return nanorl.Config(**with_tiny_defaults | {"model": start, "save_every": 0})
 
 
-def measure(tasks: list[str], algorithms: list[str], work: Path) -> list[Point]:
+def measure(tasks: list[str], algorithms: list[str], work: Path) -> tuple[list[Point], list[nanorl.Config]]:
     starts, teachers, runs = [], [], []
     for task in tasks:
         for seed in range(SEEDS):
@@ -90,7 +90,7 @@ def measure(tasks: list[str], algorithms: list[str], work: Path) -> list[Point]:
         for done, curve in enumerate(pool.imap(train, runs), 1):
             print(f"{done} of {len(runs)}: {curve[-1]}", flush=True)
             points += curve
-    return points
+    return points, runs
 
 
 def accuracies(points: list[Point], task: str, algo: str, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -99,28 +99,26 @@ def accuracies(points: list[Point], task: str, algo: str, tokens: NDArray[np.flo
     return 100 * np.array([np.interp(tokens, [p.tokens for p in run], [p.accuracy for p in run]) for run in runs])
 
 
-def interval(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return STUDENTS_T * values.std(axis=0, ddof=1) / np.sqrt(SEEDS)
+def print_table(task: str, algorithms: list[str], runs: list[nanorl.Config]) -> None:
+    """The end of each run, against GRPO's."""
+    in_order = sorted(algorithms, key=lambda algo: algo != "grpo")
+    folders = [str(run.out) for algo in in_order for run in runs if (run.task, run.algo) == (task, algo)]
+    table = nanorl.compare(folders)
+    results = [replace(result, label=algo) for result, algo in zip(table.results, in_order, strict=True)]
+    head, *rows = replace(table, results=results).cells()
+    print(f"\n{task}, {BUDGETS[task]:,} tokens\n")
+    for row in [head, ["---"] * len(head), *rows]:
+        print("|", " | ".join(row), "|")
 
 
-def report(points: list[Point], plot: Path) -> None:
-    tasks, algorithms = (list(dict.fromkeys(point[column] for point in points)) for column in (0, 1))
+def draw(points: list[Point], tasks: list[str], algorithms: list[str], plot: Path) -> None:
     figure = Figure(figsize=(5.5 * len(tasks), 4.2), layout="constrained")
-    for number, task in enumerate(map(str, tasks), 1):
-        tokens = np.linspace(0, BUDGETS[task], 41)
-        curves = {str(algo): accuracies(points, task, str(algo), tokens) for algo in algorithms}
-        base, axes = "grpo" if "grpo" in curves else next(iter(curves)), figure.add_subplot(1, len(tasks), number)
-        print(f"\n| {task}, {BUDGETS[task]:,} tokens | start | halfway | end | end minus {base}'s | steps |")
-        print("|---|---|---|---|---|---|")
-        for algo, curve in curves.items():
-            columns = (curve[:, 0], curve[:, 20], curve[:, -1], curve[:, -1] - curves[base][:, -1])
-            steps = np.mean([max(p.step for p in points if p[:3] == (task, algo, seed)) for seed in range(SEEDS)])
-            print(
-                f"| {algo} | " + " | ".join(f"{x.mean():.1f} ± {interval(x):.1f}" for x in columns), f"| {steps:.0f} |"
-            )
-            mean, half = curve.mean(axis=0), interval(curve)
-            axes.plot(tokens / 1000, mean, label=Path(algo).stem)
-            axes.fill_between(tokens / 1000, mean - half, mean + half, alpha=0.1)
+    for number, task in enumerate(tasks, 1):
+        axes, tokens = figure.add_subplot(1, len(tasks), number), np.linspace(0, BUDGETS[task], 41)
+        for algo in algorithms:
+            estimates = [mean_of(seeds) for seeds in accuracies(points, task, algo, tokens).T.tolist()]
+            axes.plot(tokens / 1000, [estimate.mean for estimate in estimates], label=Path(algo).stem)
+            axes.fill_between(tokens / 1000, *np.array([estimate.interval for estimate in estimates]).T, alpha=0.1)
         axes.set(title=f"{task}: mean of {SEEDS} seeds, with 95% intervals", ylim=(0, 100))
         axes.set(xlabel="sampled tokens (thousands)", ylabel="held-out sampled accuracy (%)")
         axes.grid(alpha=0.3)
@@ -137,10 +135,12 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        points = measure(args.tasks, args.algos, (args.keep or Path(scratch)).resolve())
+        points, runs = measure(args.tasks, args.algos, (args.keep or Path(scratch)).resolve())
+        for task in args.tasks:
+            print_table(task, args.algos, runs)
     with (args.out / "curves.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, lineterminator="\n").writerows([Point._fields, *points])
-    report(points, args.out / "curves.png")
+    draw(points, args.tasks, args.algos, args.out / "curves.png")
 
 
 if __name__ == "__main__":

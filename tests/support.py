@@ -152,6 +152,10 @@ def assert_same_run_up_to_rounding(a, b):
     for ours, theirs in zip(samples(a), samples(b), strict=True):
         assert abs((ours.pop("reward") or 0) - (theirs.pop("reward") or 0)) < 1e-4  # a reward model rounds too
         assert abs((ours.pop("advantage", 0) or 0) - (theirs.pop("advantage", 0) or 0)) < 2e-3
+        assert abs(ours.pop("shaping", 0) - theirs.pop("shaping", 0)) < 2e-3
+        our_tokens, their_tokens = ours.pop("tokens", {}), theirs.pop("tokens", {})
+        assert our_tokens.pop("text", None) == their_tokens.pop("text", None)
+        torch.testing.assert_close(our_tokens, their_tokens, atol=2e-2, rtol=0)
         assert ours | {"rewards": None} == theirs | {"rewards": None}
     torch.testing.assert_close(*(_without_nulls(metrics(out)) for out in (a, b)), atol=2e-5, rtol=1e-3)
     torch.testing.assert_close(weights(a), weights(b), atol=2e-4, rtol=0)

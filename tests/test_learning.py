@@ -71,8 +71,8 @@ def test_with_lora_it_learns_them_to_eighty_percent(tmp_path):
 def test_distillation_beats_grpo_by_ten_points_at_an_equal_budget(tmp_path):
     arguments = ["--tasks", "addition", "--algos", "grpo", "distill", "--out", tmp_path]
     table = run(sys.executable, "benchmarks/compare.py", *arguments, timeout=3000).stdout
-    difference = table.splitlines()[-1].split("|")[5]
-    assert float(difference.partition("±")[0]) >= 10
+    difference = table.splitlines()[-1].split("|")[4]
+    assert float(difference.split()[0]) >= 0.1
 
 
 def test_smollm2_comes_closer_to_its_larger_sibling(tmp_path):

@@ -189,7 +189,10 @@ def test_in_a_notebook_the_bar_is_cleared_an_error_is_short_and_a_second_run_wor
     assert [number for number, _ in errors] == [2], errors
     (shown,) = errors[0][1].traceback
     assert shown.startswith("UserError: the reward lambda raised ZeroDivisionError")
-    text = {name: "".join(o.text for o in book.cells[1].outputs if o.name == name) for name in ("stdout", "stderr")}
+    (page,) = [out.data["text/html"] for out in book.cells[1].outputs if "data" in out]
+    assert "<iframe" in page and "train-0-2" in page
+    printed = [out for out in book.cells[1].outputs if "text" in out]
+    text = {name: "".join(o.text for o in printed if o.name == name) for name in ("stdout", "stderr")}
     on_screen = [line.rpartition("\r")[2] for line in text["stdout"].split("\n")]
     assert "0/2" in text["stdout"] and "0/2" not in text["stderr"] and not any("/2 [" in line for line in on_screen)
 

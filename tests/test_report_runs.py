@@ -79,9 +79,8 @@ def test_a_run_in_progress_is_read_up_to_its_last_whole_line(model, tmp_path, ca
 
 
 def test_a_group_is_shown_with_its_advantages_and_no_control_code(model, tmp_path, capsys):
-    rows = [
-        row for row in samples(train(model, tmp_path, reward=(f"{REWARDS}:odd_share", "length"))) if row["step"] == 2
-    ]
+    train(model, tmp_path, reward=(f"{REWARDS}:odd_share", "length"))
+    rows = [row for row in samples(tmp_path) if row["step"] == 2][:3]
     mean = sum(row["reward"] for row in rows) / 3
     std = (sum((row["reward"] - mean) ** 2 for row in rows) / 2) ** 0.5
     rows[0]["completion"] = "\x1b[2J\x9b\u202e\nreward +9"
@@ -99,5 +98,5 @@ def test_seeds_become_a_band_and_the_oldest_run_folder_is_read(model, tmp_path, 
     runs = [train(model, tmp_path / f"seed {seed} $x", seed=seed, algo="ppo") for seed in range(2)]
     inputs = [*map(str, runs), "--out", str(tmp_path / "new" / "both.svg"), str(ROOT / "tests/fixtures/format-1")]
     assert main(["report", *inputs, "--group"]) == 0
-    assert "seed 0 $x and 1 more seed(s)" in (tmp_path / "new" / "both.svg").read_text(encoding="utf-8")
+    assert "(2 seeds)" in (tmp_path / "new" / "both.svg").read_text(encoding="utf-8")
     assert capsys.readouterr().out.count("A group of step") == 3

@@ -38,7 +38,7 @@ from tests.support import (
 
 def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
     out = nanorl.train(Config(**QUICK | {"steps": 5}, model=model, out=tmp_path / "run", eval_every=2))
-    names = {"config.json", "metrics.jsonl", "samples.jsonl", "curves.png", "checkpoints", "model"}
+    names = {"config.json", "metrics.jsonl", "samples.jsonl", "curves.png", "report.html", "checkpoints", "model"}
     assert {path.name for path in out.iterdir()} - {".lock"} == names
     assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".safetensors", ""}
     config = read_json(out / "config.json")

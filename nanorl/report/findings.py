@@ -36,7 +36,7 @@ class Dated(NamedTuple):
 
 
 def with_steps(log: Log) -> list[Dated]:
-    """The findings, and the alarms that have passed. A finding arose where the log, cut off there, begins to give it."""
+    """The findings, and the alarms that have passed. To date one, we run the rules on the log up to a step."""
 
     def up_to(count: int) -> dict[tuple[str, str], Finding]:
         found = findings(replace(log, steps=log.steps[:count]))

@@ -10,8 +10,8 @@ from nanorl.collect import Attempt, Collector, Question
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, Tokenizer, open_model
 from nanorl.report.display import describe, describe_size, turn_by_turn
-from nanorl.report.samples import sample_rows
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
+from nanorl.report.samples import sample_rows
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, run_folder, setup
 from nanorl.run.hardware import Dtype

@@ -1,0 +1,141 @@
+"""Comparing runs over seeds: how they are grouped, what is claimed, and how often that is wrong."""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nanorl
+from nanorl import UserError
+from nanorl.losses.grpo import GRPO
+from nanorl.report import comparison, student
+from nanorl.report.logs import Log
+from nanorl.run.cli import main
+from tests.support import EXAMPLES, REWARDS, ROOT, run, train
+
+
+def simulated(score, seed, step=10, metric="eval/accuracy", **settings):
+    settings = {"algo": "grpo", "reward": [], "steps": 10, "seed": seed} | settings
+    config = {"settings": settings, "fingerprints": {}}
+    return Log(f"no-folder/{settings}", [{"step": step, metric: score}], settings=settings, config=config)
+
+
+def compared(*scores_of_settings):
+    """Each argument lists one learning rate's scores, or maps its seeds to them."""
+    runs = []
+    for lr, scores in enumerate(scores_of_settings):
+        by_seed = scores.items() if isinstance(scores, dict) else enumerate(scores)
+        runs += [simulated(float(score), seed, lr=lr) for seed, score in by_seed]
+    return comparison.of_logs(runs).results
+
+
+@pytest.mark.parametrize("degrees, t", [(1, 12.706), (2, 4.303), (4, 2.776), (9, 2.262), (30, 2.042), (1000, 1.962)])
+def test_students_t_is_that_of_the_tables(degrees, t):
+    assert student.Estimate(0, 1, degrees).interval == pytest.approx((-t, t), abs=1e-3)
+    assert student.Estimate(-t, 1, degrees).p_value == pytest.approx(0.05, abs=1e-4)
+
+
+@pytest.mark.parametrize("settings, seeds, paired", [(2, 3, True), (2, 5, True), (4, 3, True), (2, 5, False)])
+def test_with_no_true_difference_about_one_table_in_twenty_claims_one(settings, seeds, paired):
+    """A seed's luck is partly shared between the settings, and the score is a count of 256 held-out problems."""
+    random, claims = np.random.default_rng(0), []
+    for _ in range(2000):
+        luck = random.normal(0, 0.05, seeds if paired else (settings, seeds)) + random.normal(
+            0, 0.02, (settings, seeds)
+        )
+        scores = random.binomial(256, 0.6 + luck) / 256
+        results = compared(*(dict(enumerate(row, 0 if paired else 10 * i)) for i, row in enumerate(scores)))
+        claims.append(any(result.differs for result in results))
+    print(f"{np.mean(claims):.1%}")
+    assert 0.033 < np.mean(claims) < 0.065
+
+
+def test_pairing_finds_a_small_steady_gain_that_the_seeds_would_hide():
+    baseline, better = [0.5, 0.7, 0.6], [0.53, 0.72, 0.64]
+    first, second = compared(baseline, better)
+    assert (first.mean, first.difference, first.interval) == (pytest.approx(0.6), None, None)
+    assert first.mean_interval == pytest.approx((0.3516, 0.8484), abs=1e-4)
+    assert (second.difference, *second.interval) == pytest.approx((0.03, 0.00516, 0.05484), abs=1e-5)
+    assert second.verdict == "higher, beyond the noise" and compared(better, baseline)[1].verdict.startswith("lower")
+    assert compared(baseline, dict(enumerate(better, 10)))[1].verdict == "within the noise (seeds not paired)"
+    assert compared(baseline, better, baseline)[1].verdict == "may be chance, among 2 comparisons"
+    assert compared([*baseline, 0.0], better)[1].verdict == "higher, beyond the noise (on 3 shared seeds)"
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_few_seeds_get_no_verdict_however_large_the_difference(seeds):
+    result = compared([0.1, 0.11][:seeds], [0.9, 0.91][:seeds])[1]
+    assert "too few seeds" in result.verdict and not result.differs and (result.interval is None) == (seeds == 1)
+
+
+def test_an_unfinished_run_and_a_repeated_seed_are_left_out_and_named():
+    runs = [simulated(0.8, 0), simulated(0.1, 1, step=5), simulated(0.0, 0, quiet=True), simulated(0.1, 0, 5, lr=1)]
+    table = comparison.of_logs(runs)
+    assert [(result.seeds, result.mean) for result in table.results] == [(1, 0.8), (0, None)]
+    assert re.search("only reached step 5.*same settings and seed", str(table), re.DOTALL)
+
+
+def test_scores_that_measure_different_things_are_not_subtracted():
+    runs = [simulated(0.5, 0, metric="eval/reward", reward=[name]) for name in ("length", "length@2")]
+    assert "not comparable" in comparison.of_logs(runs).results[1].verdict
+    hotter = comparison.of_logs([simulated(0.5, 0, temperature=x) for x in (1.0, 2.0)])
+    assert "temperature, which changes the held-out test" in str(hotter)
+
+
+def test_real_runs_give_one_table_labelled_by_what_was_varied(model, tmp_path, capsys):
+    runs = [
+        train(model, tmp_path / f"{algo}-{lr}-{seed}", algo=algo, lr=lr, seed=seed, steps=1, sampler_rows=5 + seed)
+        for algo in ("grpo", "ppo")
+        for lr in (0.001, 0.01)
+        for seed in range(2)
+    ]
+    capsys.readouterr()
+    assert main(["report", *map(str, runs), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["comparison"]
+    assert [row["label"] for row in rows] == [f"algo={a}, lr={lr}" for a in ("grpo", "ppo") for lr in (0.001, 0.01)]
+    means = np.reshape([nanorl.read_metrics(out)[-1]["eval/reward"] for out in runs], (4, 2)).mean(1)
+    assert [(row["seeds"], row["mean"]) for row in rows] == [(2, pytest.approx(mean)) for mean in means]
+    assert rows[3]["difference"] == pytest.approx(means[3] - means[0]) == np.mean(rows[3]["interval"])
+    assert main(["report", *map(str, runs)]) == 0
+    assert capsys.readouterr().out.strip() == str(nanorl.compare(runs))
+    assert nanorl.compare(runs, metric="eval/length").results[0].mean > 1
+    with pytest.raises(UserError, match="none of these runs has the metric"):
+        nanorl.compare(runs, metric="eval/typo")
+
+
+def test_a_users_settings_code_and_rows_tell_runs_apart(model, tmp_path):
+    def labels(*runs):
+        return [result.label for result in nanorl.compare(runs).results]
+
+    own = replace(GRPO, settings={"power": 1.0})
+    runs = [train(model, tmp_path / f"set-{x}", steps=0, algo=own, set={"power": x}) for x in (1.0, 2.0)]
+    assert labels(*runs) == ["power=1.0", "power=2.0"]
+
+    runs = []
+    for seed, edit in enumerate(["", "", "# changed\n"]):
+        (tmp_path / str(seed)).mkdir()
+        (tmp_path / str(seed) / "mine.py").write_text(Path(EXAMPLES[0]).read_text() + edit)
+        runs.append(train(model, tmp_path / f"code-{seed}", steps=0, seed=seed, algo=tmp_path / str(seed) / "mine.py"))
+    assert [(result.label[:5], result.seeds) for result in nanorl.compare(runs).results] == [("code=", 2), ("code=", 1)]
+
+    runs = [train(model, tmp_path / x, steps=0, data=[f"{x}{n}" for n in range(20)]) for x in "ab"]
+    assert [label.partition("=")[0] for label in labels(*runs)] == 2 * ["data checksum"]
+
+
+def test_each_seed_may_start_from_its_own_earlier_run(model, tmp_path):
+    starts = [train(model, tmp_path / f"start-{seed}", seed=seed, steps=1) for seed in range(2)]
+    runs = [train(start, tmp_path / f"next-{seed}", seed=seed, steps=0) for seed, start in enumerate(starts)]
+    crossed = train(starts[0], tmp_path / "crossed", seed=2, steps=0, reward=f"{REWARDS}:odd_share")
+    assert [result.seeds for result in nanorl.compare([*runs, crossed]).results] == [2, 1]
+
+
+def test_the_ablation_in_the_manual_runs(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text("utf-8"), re.DOTALL)
+    quick = re.sub(r"steps=\d+", "steps=1, start_accuracy=0, eval_problems=4, prompts_per_step=4", code)
+    (tmp_path / "ablation.py").write_text(re.sub(r"range\(\d\)", "range(1)", quick), encoding="utf-8")
+    said = run(sys.executable, "ablation.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}).stdout
+    assert said.count("too few seeds") == 3
