@@ -101,7 +101,8 @@ def test_real_runs_give_one_table_labelled_by_what_was_varied(model, tmp_path, c
     assert [(row["seeds"], row["mean"]) for row in rows] == [(2, pytest.approx(mean)) for mean in means]
     assert rows[3]["difference"] == pytest.approx(means[3] - means[0]) == np.mean(rows[3]["interval"])
     assert main(["report", *map(str, runs)]) == 0
-    assert capsys.readouterr().out.strip() == str(nanorl.compare(runs))
+    table, *alarms = capsys.readouterr().out.split("\n\n")
+    assert table == str(nanorl.compare(runs)) and alarms and all("needs action" in text for text in alarms)
     assert nanorl.compare(runs, metric="eval/length").results[0].mean > 1
     with pytest.raises(UserError, match="none of these runs has the metric"):
         nanorl.compare(runs, metric="eval/typo")

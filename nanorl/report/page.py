@@ -70,7 +70,7 @@ class Page:
         return f'<div><iframe title="nanorl" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe></div>'
 
     def _html(self, budget: int) -> str:
-        runs, blocks = [], {}
+        runs, blocks, names = [], {}, _short_names(self._logs)
         for number, log in enumerate(self._logs):
             share = budget // len(self._logs)
             train, held_out = _Excerpt(share * 5 // 6, self._step), _Excerpt(share // 6)
@@ -78,7 +78,8 @@ class Page:
             for (step, split), lines in _saved_lines(log):
                 (train if split == "train" else held_out).add(step, lines)
                 columns.update(name for line in lines if split == "train" for name in line.get("tokens", ()))
-            runs.append(_about(log) | {"train": train.index(), "eval": held_out.index(), "columns": sorted(columns)})
+            contents = {"train": train.index(), "eval": held_out.index(), "columns": sorted(columns)}
+            runs.append({"name": names[number]} | _about(log) | contents)
             for split, excerpt in {"train": train, "eval": held_out}.items():
                 blocks |= {f"{split}-{number}-{step}": text for step, text in excerpt.texts.items()}
         blocks["index"] = _as_json(
@@ -98,6 +99,11 @@ class Page:
 def view(runs: comparison.Runs, step: int | None = None) -> Page:
     """The page for a run's folder or a log, or for a list of them. It opens at `step`, or else at the last."""
     return Page(comparison.read_all(runs), step)
+
+
+def _short_names(logs: Sequence[Log]) -> list[str]:
+    names = [Path(log.name).resolve().name for log in logs]
+    return names if len(set(names)) == len(names) else [log.name for log in logs]
 
 
 def _source(name: str) -> str:
@@ -171,7 +177,6 @@ def _about(log: Log) -> dict[str, Any]:
         findings.append(asdict(finding) | {"step": step, "holds": holds, "panel": panel})
     weights = {name.removeprefix("rewards/"): known[1] for name, known in log.rewards().items() if known}
     return {
-        "name": log.name,
         "summary": log.summary(),
         "first": log.steps[0]["step"] if log.steps else 0,
         "last": log.steps[-1]["step"] if log.steps else 0,

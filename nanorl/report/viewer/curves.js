@@ -59,9 +59,10 @@ class Chart {
   }
 
   axes() {
+    const label = (value) => (String(value).length <= 6 ? String(value) : short(value));
     const levels = ticks(this.low, this.high).map((value) => [
       svgElement("line", { class: "grid", x1: PLOT.left, x2: PLOT.right, y1: this.y(value), y2: this.y(value) }),
-      svgElement("text", { x: PLOT.left - 4, y: this.y(value) + 3, "text-anchor": "end" }, short(value)),
+      svgElement("text", { x: PLOT.left - 4, y: this.y(value) + 3, "text-anchor": "end" }, label(value)),
     ]);
     const steps = ticks(this.firstStep, this.lastStep, 1).map((step) => {
       const anchor = this.x(step) > PLOT.right - 8 ? "end" : "middle";
@@ -90,8 +91,7 @@ class Chart {
     filled(this.cursor, { x1: this.x(step), x2: this.x(step) }, []);
     this.series.forEach(({ steps, values }, place) => {
       const found = nearest(steps, step);
-      const isNamed = place === 0 || steps[found] !== step;
-      this.readouts[place].textContent = short(values[found]) + (isNamed ? ` at ${steps[found]}` : "");
+      this.readouts[place].textContent = short(values[found]) + (steps[found] === step ? "" : ` (step ${steps[found]})`);
     });
   }
 
@@ -115,7 +115,10 @@ class Chart {
 function showCurves(run, open) {
   const charts = run.panels.map((panel) => new Chart(panel, run.first, run.last));
   let chosenStep = run.last;
-  const pointAt = (step) => charts.forEach((chart) => chart.pointAt(step));
+  const pointAt = (step) => {
+    byId("pointed").textContent = `The numbers are those of step ${step}.`;
+    for (const chart of charts) chart.pointAt(step);
+  };
   for (const chart of charts) {
     chart.plot.onpointermove = (event) => pointAt(chart.stepUnder(event));
     chart.plot.onpointerleave = () => pointAt(chosenStep);

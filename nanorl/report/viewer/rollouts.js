@@ -75,7 +75,7 @@ function rolloutElement(run, line, scale, pattern, title) {
   const figures = [
     title && element("b", {}, title),
     line.role && element("b", {}, line.role),
-    isScored && fact(run.pairs ? "score " : "reward ", element("b", { class: "reward" }, short(line.reward))),
+    isScored && fact(run.pairs ? "score " : "reward ", element("b", { class: "reward", title: line.reward }, short(line.reward))),
     typeof line.advantage === "number" && fact("advantage ", element("b", {}, signed(line.advantage))),
   ];
   const parts = Object.entries(line.rewards).map(([name, value]) => {
