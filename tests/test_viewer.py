@@ -199,6 +199,7 @@ def test_whatever_was_written_stays_text(form, grpo, tmp_path, visit):
     for group, text in enumerate(TEXTS):
         line = samples(grpo)[-1] | {"split": "train", "group": group, "prompt": text, "completion": text, "gold": text}
         line |= {"rewards": {text: 1.0}, "extras": {text: text}, "tokens": {"text": [text], "acted": [1]}}
+        line["calls"] = [{"arguments": {"x": math.nan}}]
         lines.append({name: value for name, value in line.items() if name != "tokens" or form != "text"})
     write_rows(out / "samples.jsonl", lines + [line | {"split": "eval"} for line in lines])
     if form == "notebook":
@@ -278,4 +279,4 @@ def test_the_page_is_never_written_over_another_kind_of_file(grpo, capsys):
     assert main(["report", str(grpo), "--html", str(grpo / "metrics.jsonl")]) == 2
     with pytest.raises(nanorl.UserError, match="ends in .html"):
         nanorl.view(grpo).save(grpo)
-    assert "must end in .html" in capsys.readouterr().err and len(metrics(grpo)) == 9
+    assert "ends in .html" in capsys.readouterr().err and len(metrics(grpo)) == 9

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nanorl.report import comparison, curves, glossary, page
+from nanorl.report import comparison, curves, glossary, logs, page
 from nanorl.report.evidence import Finding, number
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, uncertainty
@@ -52,9 +52,9 @@ def report(config: ReportConfig) -> None:
         raise UserError("give a run folder or a log file, or --explain with a metric's name.")
     if config.out and Path(config.out).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--out {config.out} must end in .png, .svg or .pdf.")
-    if config.html and Path(config.html).suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--html {config.html} must end in .html.")
-    runs = comparison.read_all(config.inputs)
+    if config.html:
+        page.check_name(Path(config.html).expanduser())
+    runs = logs.read_all(config.inputs)
     for name in config.plot:
         if not config.out or not any(log.values(name) for log in runs):
             raise UserError(f"--plot {name} needs --out, and an input with that metric. --json lists their metrics.")

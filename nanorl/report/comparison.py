@@ -1,13 +1,12 @@
 """Is one setting better than another, or was it the seeds? docs/comparing.md gives the method."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nanorl.report import logs, student
+from nanorl.report import student
 from nanorl.report.grouping import by_setting
-from nanorl.report.logs import Log
+from nanorl.report.logs import Log, Runs, read_all
 from nanorl.run import run_folder
 from nanorl.support.console import UserError, printable
 
@@ -15,7 +14,6 @@ FEWEST_SEEDS = 3  # for a verdict
 _FALSE_ALARMS = 0.05  # the chance that a whole table claims any difference where there is none
 # The held-out score depends on these too, and not only on the model.
 _OF_THE_TEST = ("task", "data", "eval_data", "env", "tools", "temperature", "max_new_tokens", "eval_problems")
-Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +64,6 @@ class Comparison:
 def compare(runs: Runs, metric: str | None = None) -> Comparison:
     """Group these run folders by their settings, and compare each group's final held-out score with the first's."""
     return of_logs(read_all(runs), metric)
-
-
-def read_all(runs: Runs) -> list[Log]:
-    names = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-        raise UserError("give the folder of a run, or a list of them.")
-    return [logs.read(Path(name).expanduser()) for name in names]
 
 
 def of_logs(runs: Sequence[Log], metric: str | None = None) -> Comparison:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nanorl.report.logs import Log
+from nanorl.report.logs import Log, short_names
 from nanorl.run.config import Config
+from nanorl.run.run_folder import saved_config
 from nanorl.run.saved_settings import FREE_ON_RESUME
 from nanorl.support.console import UserError
-from nanorl.support.files import read_json
 from nanorl.support.settings import defaults_of
 
 # These change how a run is computed or watched. What it learns stays the same, up to rounding.
@@ -27,7 +27,8 @@ def by_setting(logs: Sequence[Log]) -> dict[str, list[Log]]:
             groups[json.dumps(setting_of(log.config, Path(log.name)), sort_keys=True)].append(log)
     given = {name for log in logs for name in log.config.get("given", ())}
     labels = _labels([json.loads(key) for key in groups], given)
-    return dict(zip(labels, groups.values(), strict=True)) | {log.name: [log] for log in logs if not log.settings}
+    others = {name: [log] for log, name in zip(logs, short_names(logs), strict=True) if not log.settings}
+    return dict(zip(labels, groups.values(), strict=True)) | others
 
 
 def setting_of(config: dict[str, Any], folder: Path) -> Setting:
@@ -39,7 +40,8 @@ def setting_of(config: dict[str, Any], folder: Path) -> Setting:
     setting["code"] = _code_checksum(config, folder)
     setting |= {f"{name} checksum": value for name, value in config["fingerprints"].items()}
     for name in ("model", "teacher", "critic"):
-        origin = _origin(setting[name], values["seed"], folder)
+        model = Path(setting[name] or "")
+        origin = _origin(model, config, folder) if model.is_absolute() else None  # a hub name is not absolute
         if origin:
             setting |= {name: origin, f"{name} checksum": None}
     return setting
@@ -52,16 +54,17 @@ def _code_checksum(config: dict[str, Any], folder: Path) -> str | None:
     return _checksum([files, sources]) if files or sources else None
 
 
-def _origin(model: str | None, seed: int, folder: Path) -> str | None:
+def _origin(model: Path, config: dict[str, Any], folder: Path) -> str | None:
     """Each seed may start from its own earlier run. Such models count as one, if those runs had one setting."""
-    for run in (Path(model), Path(model).parent) if model and Path(model).is_absolute() else ():
+    for run in (model, model.parent):
         try:
-            config = read_json(run / "config.json")
-        except UserError:
+            earlier = saved_config(run)
+        except UserError:  # it is no run, or it is gone
             continue
-        if "format_version" in config and config["settings"]["seed"] == seed and run != folder.absolute():
-            setting = sorted(setting_of(config, run).items())
-            return str(Path(f"<{config['settings']['algo']} run {_checksum(setting)}>", Path(model).relative_to(run)))
+        is_earlier = earlier["began"] <= config["began"] and run.resolve() != folder.resolve()
+        if is_earlier and earlier["settings"]["seed"] == config["settings"]["seed"]:
+            checksum = _checksum(sorted(setting_of(earlier, run).items()))
+            return str(f"<{earlier['settings']['algo']} run {checksum}>" / model.relative_to(run))
     return None
 
 

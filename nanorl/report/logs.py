@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import math
+import os
 import zlib
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from nanorl.support.files import read_json
 from nanorl.support.text import decode
 
 UNKNOWN_LIBRARY = "an unknown library"
+Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 @dataclass
@@ -76,6 +79,19 @@ class Log:
         if not self.settings or len(specs) != len(metrics):
             return dict.fromkeys(metrics)
         return {metric: source_and_weight(spec) for metric, spec in zip(metrics, specs, strict=True)}
+
+
+def read_all(runs: Runs) -> list[Log]:
+    names = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise UserError("give the folder of a run, or a list of them.")
+    return [read(Path(name).expanduser()) for name in names]
+
+
+def short_names(logs: Sequence[Log]) -> list[str]:
+    """Without their folders, if that still tells them apart."""
+    names = [Path(log.name).resolve().name for log in logs]
+    return names if len(set(names)) == len(names) else [log.name for log in logs]
 
 
 def read(path: Path) -> Log:

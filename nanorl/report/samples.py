@@ -161,7 +161,7 @@ def _per_row(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows] e
     return {"shaping": (rows.reward - rows.placed_score()).sum(-1)}
 
 
-def _tokens(episode: Episode, tokenizer: Tokenizer, numbers: dict[str, Sequence[float]]) -> dict[str, list[Any]]:
+def _tokens(episode: Episode, tokenizer: Tokenizer, numbers: dict[str, list[float]]) -> dict[str, list[Any]]:
     """One list for each property, with an entry for each token of the completion. An observation has no numbers."""
     acted = episode.acted
     tokens: dict[str, list[Any]] = {"text": tokenizer.pieces(episode.completion), "acted": list(map(int, acted))}
