@@ -82,6 +82,8 @@ def test_an_unfinished_run_and_a_repeated_seed_are_left_out_and_named():
 def test_scores_that_measure_different_things_are_not_subtracted():
     runs = [simulated(0.5, 0, metric="eval/reward", reward=[name]) for name in ("length", "length@2")]
     assert "not comparable" in comparison.of_logs(runs).results[1].verdict
+    students = [simulated(0.5, 0, metric="eval/teacher_kl", teacher=name) for name in "ab"]
+    assert "not comparable" in comparison.of_logs(students).results[1].verdict
     hotter = comparison.of_logs([simulated(0.5, 0, temperature=x) for x in (1.0, 2.0)])
     assert "temperature, which changes the held-out test" in str(hotter)
 
@@ -125,6 +127,11 @@ def test_a_users_settings_code_and_rows_tell_runs_apart(model, tmp_path):
 
     runs = [train(model, tmp_path / x, steps=0, data=[f"{x}{n}" for n in range(20)]) for x in "ab"]
     assert [label.partition("=")[0] for label in labels(*runs)] == 2 * ["data checksum"]
+
+
+def test_the_seed_changes_no_checksum_of_a_users_data(model, tmp_path):
+    runs = [train(model, tmp_path / str(x), steps=0, seed=x, data=ROOT / "data" / "questions.jsonl") for x in range(2)]
+    assert [result.seeds for result in nanorl.compare(runs).results] == [2]
 
 
 def test_each_seed_may_start_from_its_own_earlier_run(model, tmp_path):

@@ -113,6 +113,22 @@ def test_the_numbers_on_the_page_are_those_that_the_loss_was_given(kind, model, 
         assert speakers[:3] == ["Turn 1", "Observation", "Turn 2"]
 
 
+@pytest.mark.parametrize("algo, colours", [("reward", []), ("sft", ["entropy", "probability"])])
+def test_text_from_the_data_gets_only_the_numbers_that_it_has(algo, colours, model, tmp_path, visit):
+    data = {"data": vowel_pairs(tmp_path / "pairs.jsonl")} if algo == "reward" else {}
+    tab = visit(train(model, tmp_path / "run", algo=algo, reward=(), **data) / "report.html")
+    tab.locator("#groups .token").first.hover()
+    assert texts(tab, "#colours label") == colours and "advantage" not in tab.inner_text("#groups")
+    assert bool(numbers_in_tooltip(tab)) == bool(colours)
+
+
+def test_a_tools_reply_is_set_apart(grpo, tmp_path, visit):
+    out, tokens = shutil.copytree(grpo, tmp_path / "run"), {"text": ["1+1=", "2", " so 2"], "acted": [1, 0, 1]}
+    write_rows(out / "samples.jsonl", [samples(grpo)[-1] | {"split": "train", "calls": [{}], "tokens": tokens}])
+    tab = visit(nanorl.view(out).save(tmp_path / "page.html"))
+    assert texts(tab, "#groups .completion > div") == ["Turn 11+1=", "Tool reply2", "Turn 2 so 2"]
+
+
 def test_a_colour_follows_its_number_and_hovering_shows_it(grpo, visit):
     tab, lines = visit(grpo / "report.html"), [line for line in samples(grpo) if line["step"] == 8][:12]
     largest = max(abs(line["advantage"]) for line in lines)

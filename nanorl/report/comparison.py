@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nanorl.report import student
-from nanorl.report.grouping import by_setting
+from nanorl.report.grouping import by_setting, setting_of
 from nanorl.report.logs import Log, Runs, read_all
 from nanorl.run import run_folder
 from nanorl.support.console import UserError, printable
@@ -105,7 +105,7 @@ def _scale(log: Log, metric: str) -> object:
     if metric.endswith("reward"):
         return metric, log.settings["reward"], log.settings.get("env")
     if metric.endswith("teacher_kl"):
-        return metric
+        return metric, setting_of(log.config, Path(log.name))["teacher"]
     return metric, log.ranks_pairs()
 
 

@@ -96,7 +96,9 @@ def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
         hidden.add("kl/sequence")
     if all(max(log.values("gap/mean"), default=0) < 1e-3 for log in logs):
         hidden.add("gap/mean")  # pure rounding
-    accuracy = "pair accuracy" if "eval/longer_accuracy" in logged else "held-out accuracy" if by_check else _CHECK
+    accuracy = "held-out accuracy" if by_check else _CHECK
+    if any(log.ranks_pairs() for log in logs):
+        accuracy = "pair accuracy"
 
     panels = {}
     for title, parts in _PANELS.items():

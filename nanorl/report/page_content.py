@@ -10,6 +10,7 @@ from typing import Any
 
 from nanorl.report import comparison, curves
 from nanorl.report.findings import with_steps
+from nanorl.report.grouping import by_setting
 from nanorl.report.logs import Log, short_names
 from nanorl.report.samples import WATCHED, Line
 from nanorl.run import run_folder
@@ -36,6 +37,7 @@ def blocks_of(logs: Sequence[Log], budget: int, opening_step: int | None, metric
     """An element's id -> its JSON. Each step is a block, so the browser parses only those that the reader opens."""
     runs, share = [], budget // len(logs)
     blocks: dict[str, str] = {}
+    labels = {log.name: label for label, group in by_setting(logs).items() for log in group}
     for number, (log, name) in enumerate(zip(logs, short_names(logs), strict=True)):
         excerpts = {"train": _Excerpt(share * 5 // 6, opening_step), "eval": _Excerpt(share // 6)}
         columns: set[str] = set()  # that tokens can be coloured by
@@ -43,7 +45,8 @@ def blocks_of(logs: Sequence[Log], budget: int, opening_step: int | None, metric
             excerpts[split].add(step, lines)
             if split == "train":
                 columns.update(column for line in lines for column in line.get("tokens", ()))
-        run = {"name": name, "columns": sorted(columns)} | _about(log)
+        choice = f"{labels[log.name]}, seed {log.settings['seed']} ({name})" if log.settings else name
+        run = {"name": name, "choice": choice, "columns": sorted(columns)} | _about(log)
         for split, excerpt in excerpts.items():
             run[split] = {"steps": sorted(excerpt.texts), "saved": len(excerpt.steps)}
             blocks |= {f"{split}-{number}-{step}": text for step, text in excerpt.texts.items()}

@@ -7,7 +7,7 @@ const FEW_POINTS = 30;
 // Round numbers between low and high: about three of them.
 function ticks(low, high, smallestGap = 0) {
   const power = 10 ** Math.floor(Math.log10((high - low) / 3));
-  const gap = Math.max(smallestGap, power * [1, 2, 5, 10].find((factor) => (high - low) / (factor * power) <= 4.5));
+  const gap = Math.max(smallestGap, power * [1, 2, 5, 10].find((factor) => (high - low) / (factor * power) <= 5));
   const first = Math.ceil(low / gap);
   const count = Math.floor(high / gap) - first + 1;
   return Array.from({ length: count }, (_, place) => Number(((first + place) * gap).toPrecision(10)));
@@ -84,7 +84,7 @@ class Chart {
 
   key(series, place) {
     const sample = svgElement("svg", lineStyle(place), svgElement("line", { class: "curve", x2: 16, y1: 3, y2: 3 }));
-    return element("span", { class: "key" }, sample, visible(series.label), this.readouts[place]);
+    return element("span", { class: "key" }, sample, visible(`${series.label}:`), this.readouts[place]);
   }
 
   pointAt(step) {

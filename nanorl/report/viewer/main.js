@@ -42,7 +42,7 @@ function showRun(run) {
 
 function showColourChoices(columns) {
   const names = Object.keys(COLOURS).filter((name) => columns.includes(COLOURS[name].column));
-  if (!names.includes(state.colour)) state.colour = names[0];
+  if (!names.includes(state.colour)) state.colour = state.run.pairs && names.includes("kl") ? "kl" : names[0];
   const choices = names.map((name) => {
     const button = element("input", { type: "radio", name: "colour", value: name });
     button.checked = name === state.colour;
@@ -85,7 +85,7 @@ byId("theme").onclick = () => {
   style.colorScheme = isDark ? "light" : "dark";
 };
 
-byId("run").append(...index.runs.map((run) => new Option(run.name, run.number)));
+byId("run").append(...index.runs.map((run) => new Option(run.choice, run.number)));
 byId("run-choice").hidden = index.runs.length < 2;
 if (index.comparison) showComparison(index.comparison);
 showRun(index.runs[0]);

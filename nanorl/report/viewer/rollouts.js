@@ -80,7 +80,7 @@ function rolloutElement(run, line, scale, pattern, title) {
   ];
   const parts = Object.entries(line.rewards).map(([name, value]) => {
     const weight = run.weights[name] ?? 1;
-    return fact(visible(name), ` ${short(value)}`, weight !== 1 && ` × ${weight}`);
+    return fact(visible(name), `: ${short(value)}`, weight !== 1 && ` × ${weight}`);
   });
   const details = [
     parts,
