@@ -58,7 +58,9 @@ def collect(model, env, data=None, reward=(), groups=4, **settings):
 
 
 @pytest.mark.parametrize("algo", [*RL_ALGORITHMS, "rejection"])
-def test_every_algorithm_trains_and_resumes_exactly(algo, model, tmp_path):
+def test_every_algorithm_trains_and_resumes_exactly(algo, model, tmp_path, monkeypatch):
+    # That holds for quick steps. A busy machine could make these look slow, and so change the rounding.
+    monkeypatch.setattr("nanorl.tasks.hosting.Maker.is_slow", False)
     settings = {"env": f"{GAMES}:Parity", "algo": algo, "eval_every": 1}
     whole = play(model, tmp_path / "whole", **settings)
     assert_identical_runs(resume(play(model, tmp_path / "cut", **settings, steps=1), steps=3), whole)

@@ -40,7 +40,7 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
     out = nanorl.train(Config(**QUICK | {"steps": 5}, model=model, out=tmp_path / "run", eval_every=2))
     names = {"config.json", "metrics.jsonl", "samples.jsonl", "curves.png", "report.html", "checkpoints", "model"}
     assert {path.name for path in out.iterdir()} - {".lock"} == names
-    assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".safetensors", ""}
+    assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".html", ".safetensors", ""}
     config = read_json(out / "config.json")
     assert (config["format_version"], config["settings"]["steps"]) == (1, 5) and "torch" in config["versions"]
     rows = list(run_folder.read_log(out / "metrics.jsonl"))
