@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import nanorl
-from nanorl.report.student import mean_of
+from nanorl.report.intervals import mean_of
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.config import values_of
 from nanorl.run.run_folder import read_log

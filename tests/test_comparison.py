@@ -12,7 +12,7 @@ import pytest
 import nanorl
 from nanorl import UserError
 from nanorl.losses.grpo import GRPO
-from nanorl.report import comparison, student
+from nanorl.report import comparison, intervals
 from nanorl.report.logs import Log
 from nanorl.run.cli import main
 from tests.support import EXAMPLES, REWARDS, ROOT, run, train
@@ -35,8 +35,8 @@ def compared(*scores_of_settings):
 
 @pytest.mark.parametrize("degrees, t", [(1, 12.706), (2, 4.303), (4, 2.776), (9, 2.262), (30, 2.042), (1000, 1.962)])
 def test_students_t_is_that_of_the_tables(degrees, t):
-    assert student.Estimate(0, 1, degrees).interval == pytest.approx((-t, t), abs=1e-3)
-    assert student.Estimate(-t, 1, degrees).p_value == pytest.approx(0.05, abs=1e-4)
+    assert intervals.Estimate(0, 1, degrees).interval == pytest.approx((-t, t), abs=1e-3)
+    assert intervals.Estimate(-t, 1, degrees).p_value == pytest.approx(0.05, abs=1e-4)
 
 
 @pytest.mark.parametrize("settings, seeds, paired", [(2, 3, True), (2, 5, True), (4, 3, True), (2, 5, False)])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nanorl.report import student
+from nanorl.report import intervals
 from nanorl.report.grouping import by_setting, setting_of
 from nanorl.report.logs import Log, Runs, read_all
 from nanorl.run import run_folder
@@ -81,7 +81,7 @@ def of_logs(runs: Sequence[Log], metric: str | None = None) -> Comparison:
         scores = {seed: log.steps[-1][name] for seed, log in finals.items()}
         result = Result(label=label, runs=[log.name for log in finals.values()], seeds=len(scores), metric=name)
         if scores:
-            mean = student.mean_of(list(scores.values()))
+            mean = intervals.mean_of(list(scores.values()))
             result = replace(result, mean=mean.mean, mean_interval=_within_range(mean.interval, name))
         if not results:
             baseline, scale = scores, _scale(group[0], name)
@@ -148,9 +148,9 @@ def _against(result: Result, scores: dict[int, float], baseline: dict[int, float
     shared = scores.keys() & baseline.keys()
     if len(shared) >= min(seeds, FEWEST_SEEDS):
         result = replace(result, paired_seeds=len(shared))
-        difference = student.mean_of([scores[seed] - baseline[seed] for seed in sorted(shared)])
+        difference = intervals.mean_of([scores[seed] - baseline[seed] for seed in sorted(shared)])
     else:
-        difference = student.unpaired_difference(list(scores.values()), list(baseline.values()))
+        difference = intervals.unpaired_difference(list(scores.values()), list(baseline.values()))
     result = replace(result, difference=difference.mean, interval=difference.interval)
     if seeds < FEWEST_SEEDS:
         return replace(result, verdict=f"too few seeds to tell: run at least {FEWEST_SEEDS} of each")

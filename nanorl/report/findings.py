@@ -14,7 +14,7 @@ from nanorl.report.evidence import Finding
 from nanorl.report.logs import UNKNOWN_LIBRARY, Log
 
 LEVELS = ("alarm", "note", "fine")
-_LOOKS = 40  # at a run as it was earlier. An alarm that came and went between two of them is missed.
+_LOOKS = 40  # how often a log is replayed up to an earlier step. An alarm that lies between two such steps is missed.
 
 
 def findings(log: Log) -> list[Finding]:

@@ -13,7 +13,7 @@ from nanorl.report.page_content import blocks_of
 from nanorl.support.console import UserError
 from nanorl.support.files import replacing
 
-FILE_BYTES = 30_000_000  # of rollouts in a page. A browser opens that in about a second.
+FILE_BYTES = 30_000_000  # of rollouts in a page. More would make it slow to open, and hard to send.
 NOTEBOOK_BYTES = 3_000_000  # a notebook stores all that it shows
 _SOURCES = Path(__file__).with_name("viewer")
 _SCRIPTS = ("text.js", "curves.js", "tokens.js", "rollouts.js", "main.js")

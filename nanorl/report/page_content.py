@@ -66,13 +66,13 @@ def _saved_lines(log: Log) -> Iterator[tuple[tuple[int, str], list[Line]]]:
     """For each step and split, the lines of samples.jsonl, cut down to what the page shows."""
     if not log.settings:
         return
-    unused = {"step", "split", "info", "seed"}
+    unused = {"step", "split", "info", "seed", "turns"}
     saved = run_folder.read_log(Path(log.name, "samples.jsonl"))
     for key, lines in itertools.groupby(saved, lambda line: (line["step"], line["split"])):
         shown = []
         for line in lines:
             if line["split"] == "train" or line["group"] < WATCHED:
-                left_out = unused | {"completion", "turns"} if "tokens" in line else unused
+                left_out = unused | {"completion"} if "tokens" in line else unused
                 shown.append({name: value for name, value in line.items() if name not in left_out})
         yield key, shown
 

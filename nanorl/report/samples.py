@@ -53,8 +53,11 @@ def _record_row(record: Record) -> Line:
 
 def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) -> list[Line]:
     """Those for a training group, with each answer's mean advantage. A group that was dropped has none."""
+    return _with_advantages(group, step, _rows_of(group, epochs))
+
+
+def _with_advantages(group: Sequence[Attempt], step: int, rows: Rollouts | None) -> list[Line]:
     advantages: list[float | None] = [None] * len(group)
-    rows = _rows_of(group, epochs)
     if rows:
         advantages = _rounded(_row_means(rows.advantage, rows.mask).tolist())
     return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
@@ -97,13 +100,13 @@ def _merits(attempts: Sequence[Attempt], epochs: list[list[Update]], trainer: Tr
 
 def _extremes(merits: list[tuple[int, float]]) -> list[int]:
     """The groups of the best and the worst. Among equals, the group with the widest range has the most to show."""
+    if not merits:
+        return []
     highest: dict[int, float] = {}
     lowest: dict[int, float] = {}
     for group, merit in merits:
         highest[group] = max(merit, highest.get(group, merit))
         lowest[group] = min(merit, lowest.get(group, merit))
-    if not merits:
-        return []
     best = max(highest, key=lambda group: (highest[group], -lowest[group]))
     worst = min(lowest, key=lambda group: (lowest[group], -highest[group]))
     return [best, worst]
@@ -120,7 +123,8 @@ def _rows_of(group: Sequence[Attempt], epochs: list[list[Update]]) -> Rollouts |
 def _group_lines(
     group: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer, tokenizer: Tokenizer
 ) -> list[Line]:
-    lines, rows = group_rows(group, trainer.steps, epochs), _rows_of(group, epochs)
+    rows = _rows_of(group, epochs)
+    lines = _with_advantages(group, trainer.steps, rows)
     is_sampled = trainer.algorithm.source == "samples"
     if not is_sampled:  # text from the data has only placeholders for these two
         lines = [line | {"reward": None, "advantage": None} for line in lines]
@@ -141,7 +145,7 @@ def _group_lines(
 
 
 def _per_token(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows, time] each
-    """The very tensors that the loss was given."""
+    """From the batch that the loss was given."""
     algorithm = trainer.algorithm
     if algorithm.scalar_head:  # a reward model says nothing of single tokens
         return {}

@@ -17,8 +17,8 @@ from nanorl.support.files import flush, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
-_PICTURES = ("curves.png", "calibration.png", "report.html")
-_CONTENTS = ("config.json", *LOGS, *_PICTURES, "checkpoints", "model", "adapter", "start")
+_REPORTS = ("curves.png", "calibration.png", "report.html")
+_CONTENTS = ("config.json", *LOGS, *_REPORTS, "checkpoints", "model", "adapter", "start")
 
 
 def saved_config(folder: Path) -> dict[str, Any]:

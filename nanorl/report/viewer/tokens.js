@@ -60,7 +60,7 @@ function block(kind, speaker, content) {
 const turnTitle = (number, reward) => `Turn ${number}` + (reward ? ` · reward ${signed(reward)}` : "");
 
 function completionElement(line, scale, pattern) {
-  if (!line.tokens) return element("div", { class: "completion" }, plainTurns(line));
+  if (!line.tokens) return element("div", { class: "completion" }, block("action", null, visible(line.completion)));
   const tokens = line.tokens;
   const elements = tokens.text.map((_, place) => tokenElement(tokens, place, scale));
   if (pattern) markMatches(elements, tokens.text, pattern);
@@ -76,15 +76,6 @@ function completionElement(line, scale, pattern) {
   const completion = element("div", { class: "completion" }, blocks);
   shownTokens.set(completion, tokens);
   return completion;
-}
-
-// For a line that was saved without its tokens.
-function plainTurns(line) {
-  if (!line.turns?.length) return block("action", null, visible(line.completion));
-  return line.turns.map((turn, place) => [
-    block("action", turnTitle(place + 1, turn.reward), visible(turn.action)),
-    block("observation", "Observation", visible(turn.observation)),
-  ]);
 }
 
 function markMatches(elements, pieces, pattern) {
