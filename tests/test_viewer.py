@@ -116,7 +116,10 @@ def test_the_numbers_on_the_page_are_those_that_the_loss_was_given(kind, model, 
 @pytest.mark.parametrize("algo, colours", [("reward", []), ("sft", ["entropy", "probability"])])
 def test_text_from_the_data_gets_only_the_numbers_that_it_has(algo, colours, model, tmp_path, visit):
     data = {"data": vowel_pairs(tmp_path / "pairs.jsonl")} if algo == "reward" else {}
-    tab = visit(train(model, tmp_path / "run", algo=algo, reward=(), **data) / "report.html")
+    out = train(model, tmp_path / "run", algo=algo, reward=(), **data)
+    assert main(["report", str(out), "--html", str(tmp_path / "page.html"), "--step", "2"]) == 0
+    tab = visit(tmp_path / "page.html")
+    assert tab.inner_text("#step-number") == "2"
     tab.locator("#groups .token").first.hover()
     assert texts(tab, "#colours label") == colours and "advantage" not in tab.inner_text("#groups")
     assert bool(numbers_in_tooltip(tab)) == bool(colours)

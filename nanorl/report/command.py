@@ -62,7 +62,8 @@ def report(config: ReportConfig) -> None:
     if config.metric and len(ours) < 2:
         raise UserError("--metric is for comparing runs. Give the folders of two or more of nanorl's.")
     table = comparison.of_logs(ours, config.metric) if len(ours) > 1 else None
-    groups = [_group(log, config.step) if config.group or config.step else [] for log in runs]
+    prints_a_group = config.group or (config.step and not config.html)
+    groups = [_group(log, config.step) if prints_a_group else [] for log in runs]
     print(_as_json(runs, groups, table) if config.json else printable(_all_as_text(runs, groups, table)))
     if config.out:
         with _writing("--out", config.out) as out:
