@@ -25,7 +25,8 @@ def test_an_installed_copy_trains(source, tmp_path):
         wanted = f"git+{ROOT.as_uri()}"
     run(*pip, "install", "--no-deps", "--target", site, wanted)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "nanorl"}
-    for path in ("kernels/log_softmax.py", "recipes/gsm8k-llama-1b.toml", "report/viewer/main.js", "py.typed"):
+    assert (site / "nanorl" / "report" / "viewer" / "main.js").is_file()
+    for path in ("kernels/log_softmax.py", "recipes/gsm8k-llama-1b.toml", "report/glossary.toml", "py.typed"):
         assert (site / "nanorl" / path).is_file()
 
     words = flags(steps=1, start_accuracy=0, prompts_per_step=2, eval_problems=2, out="run")

@@ -95,8 +95,9 @@ def test_a_group_is_shown_with_its_advantages_and_no_control_code(model, tmp_pat
 
 
 def test_seeds_become_a_band_and_the_oldest_run_folder_is_read(model, tmp_path, capsys):
-    runs = [train(model, tmp_path / f"seed {seed} $x", seed=seed, algo="ppo") for seed in range(2)]
+    runs = [train(model, tmp_path / f"seed {seed} $x", seed=seed, algo="ppo", system_prompt="$x$") for seed in range(2)]
     inputs = [*map(str, runs), "--out", str(tmp_path / "new" / "both.svg"), str(ROOT / "tests/fixtures/format-1")]
     assert main(["report", *inputs, "--group"]) == 0
-    assert "(2 seeds)" in (tmp_path / "new" / "both.svg").read_text(encoding="utf-8")
+    figure = (tmp_path / "new" / "both.svg").read_text(encoding="utf-8")
+    assert "system_prompt=$x$ (2 seeds)" in figure
     assert capsys.readouterr().out.count("A group of step") == 3
