@@ -30,7 +30,9 @@ from nanorl.run.run_folder import read_log
 
 ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}
-PROMPTS = {"addition": 64, "sorting": 16}  # a step, for every algorithm without a teacher
+# A step's batch, for every algorithm without a teacher.
+PROMPTS = {"addition": 64, "sorting": 16}
+GROUP_SIZES = {"addition": 4, "sorting": 8}
 SEEDS = 5
 
 
@@ -75,11 +77,12 @@ def measure(tasks: list[str], algorithms: list[str], work: Path) -> tuple[list[P
             starts.append(nanorl.Config(**shared, steps=0, out=start))
             if any(load_algorithm(algo).teacher for algo in algorithms):
                 teachers.append(from_start(start, **shared, eval_every=0, out=teacher))
-            shared |= {"prompts_per_step": PROMPTS[task], "steps": 10**6, "token_budget": BUDGETS[task]}
+            shared |= {"prompts_per_step": PROMPTS[task], "group_size": GROUP_SIZES[task]}
+            shared |= {"steps": 10**6, "token_budget": BUDGETS[task]}
             for algo in algorithms:
                 own = shared | {"algo": algo, "eval_every": 15, "out": f"{start}-{Path(algo).stem}"}
                 if load_algorithm(algo).teacher:  # the same number of samples, each with its own prompt
-                    samples = PROMPTS[task] * nanorl.Config(task=task).group_size
+                    samples = PROMPTS[task] * GROUP_SIZES[task]
                     own |= {"teacher": teacher, "group_size": 1, "prompts_per_step": samples}
                 runs.append(from_start(start, **own))
     points = []

@@ -57,7 +57,10 @@ def defaults(algorithm: Algorithm, task: str | None) -> dict[str, Any]:
     if algorithm.source != "samples":
         return shared | {"lr": 2e-3, "prompts_per_step": 64}
     if task == "sorting":  # a long answer needs every letter right, and larger steps lose that
-        return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
+        shared |= {"lr": 3e-4, "prompts_per_step": 16, "steps": 100}
+        if algorithm.critic and not (algorithm.compares_in_group or algorithm.whole_groups or algorithm.keep):
+            shared |= {"group_size": 1, "prompts_per_step": 128}  # a critic learns more from many different prompts
+        return shared
     if task == "calculator":  # it must learn to copy a sum into a call, which its accuracy would hardly show
         return shared | {"lr": 3e-4, "prompts_per_step": 16, "steps": 50, "start_steps": 600, "eval_problems": 500}
     if task == "guess":  # a longer warm-up would match its teacher, who wins 55% of the games
