@@ -31,7 +31,7 @@ def main(options: lab.Options) -> None:
     )
     world = Puzzles(seed, options.warm)
     for name, settings in ARMS.items():
-        rows = lab.train(world, CLIPPED, prompts_per_step=64, steps=options.count(50), lr=5e-4, seed=seed, **settings)
+        rows = lab.train(world, CLIPPED, prompts_per_step=96, steps=options.count(50), lr=5e-4, seed=seed, **settings)
         lab.plot(accuracy, rows, "accuracy", name)
         lab.plot(drift, rows, "drift/k2", name)
         results |= lab.accuracies(name, rows)
