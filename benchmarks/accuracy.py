@@ -24,6 +24,7 @@ from nanorl.run import setup, steps
 from nanorl.tasks.generated import word_problems
 
 STEPS_OF_A_TURN = 5
+LEARNING_RATE = 4e-4  # twice the task's default. LoRA tolerates it, and then needs fewer steps.
 CLOSE = 0.1  # an evaluation is slow, so there is none until the training accuracy is this close to the target
 
 
@@ -149,7 +150,9 @@ def main() -> None:
     parser.add_argument("--trl-rows", type=int, default=16, choices=[4, 8, 16, 32, 64], help="in its micro-batch")
     given = parser.parse_args()
     out = tempfile.mkdtemp() if given.side else None
-    config = nanorl.Config(model=MODEL, task="word-problems", lora_rank=8, seed=given.seed, device="cpu", out=out)
+    config = nanorl.Config(
+        model=MODEL, task="word-problems", lora_rank=8, lr=LEARNING_RATE, seed=given.seed, device="cpu", out=out
+    )
     if given.side:
         side = Side(config, given.target)
         return run_trl(side, given.trl_rows) if given.side == "TRL" else run_ours(side)
