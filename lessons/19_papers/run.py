@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout, which holds `lessons`
 
@@ -28,7 +29,7 @@ def main(options: lab.Options) -> None:
         rows = verified_runs.train(verify, options, page=options.out.with_name(f"19_{name.replace(' ', '_')}.html"))
         lab.plot(reward, rows, "reward", name)
         lab.plot(accuracy, rows, "eval/accuracy", name)
-        results[f"{name}, final reward"] = rows[-1]["reward"]
+        results[f"{name}, final reward"] = fmean(row["reward"] for row in rows[1:][-10:])  # one step is too noisy
         results[f"{name}, starting accuracy"] = rows[0]["eval/accuracy"]
         results[f"{name}, final accuracy"] = rows[-1]["eval/accuracy"]
     lab.finish(options, reward, results)
