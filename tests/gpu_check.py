@@ -17,6 +17,7 @@ from unittest import SkipTest, mock
 
 import torch
 
+import nanorl
 from nanorl.engine import attention, chunked_logits, decode_attention, fused_layers, graphs, paged_cache, self_check
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
@@ -24,7 +25,20 @@ from nanorl.rollouts import Rollouts
 from nanorl.run import hardware
 from nanorl.sampler import generate
 from tests.gpu_speed import QWEN_VOCAB, Speed, both_passes
-from tests.support import CPU, QUICK, RL_ALGORITHMS, ROOT, flags, metrics, random_model, resume, run, torchrun, train
+from tests.support import (
+    CPU,
+    QUICK,
+    RL_ALGORITHMS,
+    ROOT,
+    flags,
+    metrics,
+    random_model,
+    resume,
+    run,
+    torchrun,
+    train,
+    write_rows,
+)
 
 # Small, but with heads of 64 like a real model's, and wide enough to take every fast path.
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "weight_std": 0.05}
@@ -56,11 +70,17 @@ class Checks:
                 yield f"parity with the CPU, {kind}, {dtype}", partial(self.parity, kind, dtype)
         yield "CUDA graphs against eager decoding", self.graphs
         yield "sampling with a full cache", self.full_cache
-        for algo in (*RL_ALGORITHMS, "sft"):
+        for algo in (*RL_ALGORITHMS, "sft", "rejection"):
             yield f"training in {self.half}, {algo}", partial(self.training, algo, algo=algo)
         yield "training in float16", partial(self.training, "float16", algo="ppo", dtype="float16")
         yield "training with LoRA", partial(self.training, "adapters", algo="ppo", lora_rank=2)
         yield "training in an environment", self.environment
+        yield "training on pairs, with DPO", partial(self.on_pairs, "dpo")
+        yield "training a reward model, and PPO against it", self.rlhf
+        yield "training by distillation", self.distillation
+        yield "float32 products in TF32", self.tf32
+        yield "loading and sampling from Python", self.from_python
+        yield "the default run learns", self.default_run
         yield "FSDP, every device", partial(self.sharded, "plain", offload=False)
         yield "FSDP, offloaded", partial(self.sharded, "offloaded", offload=True)
         yield "FSDP, offloaded, with LoRA", partial(self.sharded, "lora", offload=True, lora_rank=2)
@@ -154,6 +174,50 @@ class Checks:
     def environment(self):
         game = f"{ROOT / 'tests' / 'games.py'}:Parity"
         return self.training("game", env=game, max_new_tokens=60 if self.gpu else 20)
+
+    def on_pairs(self, algo):
+        pairs = [{"prompt": f"{number}=", "chosen": "aei", "rejected": "bcd"} for number in range(20)]
+        data = write_rows(self.scratch / "pairs.jsonl", pairs)
+        unused = {"kl_coef": 0.0, "entropy_coef": 0.0, "reward": ()}
+        return self.training(algo, algo=algo, data=data, max_new_tokens=8, **unused)
+
+    def rlhf(self):
+        self.on_pairs("reward")
+        judge = self.scratch / "training-reward"
+        return self.training("rlhf", algo="ppo", reward=judge, critic=judge, max_new_tokens=12)
+
+    def distillation(self):
+        return self.training("distill", algo="distill", teacher=self.models["qwen2"], reward=(), kl_coef=0.0)
+
+    def tf32(self):
+        """In a process of its own, because this one has switched TF32 off."""
+        if not (self.gpu and hardware.fast_at_bf16(self.device)):
+            raise SkipTest("only a card with bf16 has it")
+        out = self.scratch / "tf32"
+        with mock.patch.dict(os.environ):
+            del os.environ["NVIDIA_TF32_OVERRIDE"]
+            said = run(sys.executable, "train.py", *flags(**self.settings(out=out, lr=1e-5)))
+        assert "run in TF32" in said.stderr, said
+        gap = metrics(out)[-1]["gap/max"]
+        assert gap < TOLERANCE[torch.float16], gap  # both keep 11 bits
+        return f"the sampler's log-probs are within {gap:.0e} of the trainer's"
+
+    def from_python(self):
+        prompts, settings = ["47+38=", "a"], {"temperature": 0, "max_new_tokens": 3}
+        policy = nanorl.load(self.models["llama"], device=self.device.type)
+        expected = nanorl.load(self.models["llama"], device="cpu").generate(prompts, **settings)
+        assert policy.device == self.device and policy.generate(prompts, **settings) == expected
+        return "the same greedy text as on the CPU"
+
+    def default_run(self):
+        if not self.gpu:
+            raise SkipTest("make test-slow checks that on a CPU")
+        out = self.scratch / "default"
+        said = run(sys.executable, "train.py", "--algo", "grpo", "--out", out, timeout=900)
+        assert "not usable here" not in said.stderr and "1 x cuda" in said.stdout, said
+        first, *_, last = (row.get("eval/accuracy") for row in metrics(out))
+        assert last >= first + 0.4, (first, last)
+        return f"held-out accuracy from {first:.1%} to {last:.1%}"
 
     def sharded(self, name, offload, lora_rank=0):
         ranks = min(torch.cuda.device_count(), 8) if self.gpu else 2
