@@ -29,7 +29,7 @@ def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
     return [float(row % GROUP) for row in range(len(completion_ids))]
 
 
-def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: int = 0) -> None:
+def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: int = 0, dtype: str = "auto") -> None:
     """The training command itself, with its default memory settings."""
     folder, take_step = Path(tempfile.mkdtemp()), steps.Run._take_step
 
@@ -52,6 +52,7 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: in
         kl_coef=KL,
         mini_batches=1,
         lora_rank=lora_rank,
+        dtype=dtype,
         device="cpu",
         out=folder / "run",
         quiet=True,
@@ -74,13 +75,13 @@ def peft_config(lora_rank: int) -> Any:
     return LoraConfig(r=lora_rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def trl_config(**settings: Any) -> Any:
-    """With no recomputation, and pure bf16 weights where the CPU is fast at them."""
+def trl_config(dtype: torch.dtype = DTYPE, **settings: Any) -> Any:
+    """With no recomputation, and no float32 copy of bf16 weights."""
     from trl import GRPOConfig
 
     return GRPOConfig(
         output_dir=tempfile.mkdtemp(),
-        model_init_kwargs={"dtype": str(DTYPE).removeprefix("torch.")},
+        model_init_kwargs={"dtype": str(dtype).removeprefix("torch.")},
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
@@ -92,7 +93,7 @@ def trl_config(**settings: Any) -> Any:
     )
 
 
-def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> None:
+def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int, dtype: torch.dtype) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOTrainer
@@ -107,6 +108,7 @@ def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> 
     callback.on_step_begin = lambda *_, **__: turn.begin()
     callback.on_step_end = lambda *_, **__: turn.end(tokens[-1])
     config = trl_config(
+        dtype,
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=PROMPTS * GROUP // rows_at_once,
         num_generations=GROUP,
@@ -119,11 +121,11 @@ def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int) -> 
     GRPOTrainer(MODEL, reward, args=config, train_dataset=data, callbacks=[callback], peft_config=adapters).train()
 
 
-def matrix_rate(rows: int) -> float:
+def matrix_rate(rows: int, dtype: torch.dtype) -> float:
     """FLOP/s of the model's widest product, by the faster of PyTorch's two ways, with the matrix in the cache."""
-    x, weight = torch.randn(rows, 576).to(DTYPE), torch.randn(3072, 576).to(DTYPE)
+    x, weight = torch.randn(rows, 576).to(dtype), torch.randn(3072, 576).to(dtype)
     products: list[Any] = [functools.partial(torch.nn.functional.linear, weight=weight)]
-    products += [packed_weights.PackedLinear(weight)] if packed_weights.packing_works(DTYPE) else []
+    products += [packed_weights.PackedLinear(weight)] if packed_weights.packing_works(dtype) else []
 
     def seconds(product: Any) -> float:
         began = time.perf_counter()
@@ -133,7 +135,7 @@ def matrix_rate(rows: int) -> float:
     return 2 * rows * weight.numel() / min(statistics.median(seconds(p) for _ in range(50)) for p in products)
 
 
-def floor(prompt_tokens: float, new_tokens: float, lora_rank: int) -> float:
+def floor(prompt_tokens: float, new_tokens: float, lora_rank: int, dtype: torch.dtype) -> float:
     """Seconds for the products alone: sampling, the reference, and a forward and a backward pass.
 
     The backward pass counts as two forward ones, or as one if the weights are frozen.
@@ -143,28 +145,33 @@ def floor(prompt_tokens: float, new_tokens: float, lora_rank: int) -> float:
     arch = Pretrained(MODEL).arch
     weights = memory.parameter_count(arch)
     prefill, decode = 2 * (weights - arch.vocab * arch.width) * prompt_tokens, 2 * weights * new_tokens
-    return decode / matrix_rate(PROMPTS * GROUP) + (prefill + passes * (prefill + decode)) / matrix_rate(2048)
+    large_products = prefill + passes * (prefill + decode)
+    return decode / matrix_rate(PROMPTS * GROUP, dtype) + large_products / matrix_rate(2048, dtype)
 
 
 def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("--trl-rows", type=int, default=4, choices=[1, 2, 4, 8, 16, 32], help="in its micro-batch")
     parser.add_argument("--lora-rank", type=int, default=0, help="on both sides")
+    parser.add_argument(
+        "--dtype", default="auto", choices=["auto", "bfloat16", "float32"], help="on both sides; auto is the faster one"
+    )
     given = parser.parse_args()
+    dtype = DTYPE if given.dtype == "auto" else getattr(torch, given.dtype)
     asked, turn = questions(given.data)[: PROMPTS * (given.rounds + 1)], Turn(warm_up=True)
     if given.side == "TRL":
-        return run_trl(asked, turn, given.trl_rows, given.lora_rank)
+        return run_trl(asked, turn, given.trl_rows, given.lora_rank, dtype)
     if given.side:
-        return run_ours(asked, turn, lora_rank=given.lora_rank)
+        return run_ours(asked, turn, lora_rank=given.lora_rank, dtype=given.dtype)
     figures = take_turns(["nanorl", "TRL"], given.rounds, {"TRL": ALLOCATOR})
     tokenizer, ours = Pretrained(MODEL).tokenizer, figures["nanorl"]
     prompt_tokens = sum(len(tokenizer.encode_prompt(question)) for question in asked[PROMPTS:]) / given.rounds
-    least = floor(prompt_tokens, ours["tokens"], given.lora_rank)
+    least = floor(prompt_tokens, ours["tokens"], given.lora_rank, dtype)
     ratios = {"speedup": ours["rate"] / figures["TRL"]["rate"], "floor_ratio": ours["seconds"] / least}
     words = (
         f"{ratios['speedup']:.2f} times TRL's speed, and {ratios['floor_ratio']:.2f} times the floor of {least:.1f} s"
     )
-    conclude(words, figures | ratios, given.json)
+    conclude(words, figures | ratios, given.json, dtype)
 
 
 if __name__ == "__main__":

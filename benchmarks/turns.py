@@ -115,7 +115,7 @@ def spread(seconds: Sequence[float]) -> str:
     return f"{statistics.median(seconds):.1f}" + (f" ({min(seconds):.1f} to {max(seconds):.1f})" * (len(seconds) > 1))
 
 
-def conclude(words: str, figures: Mapping[str, Any], as_json: bool) -> None:
-    print(f"\n{words}, in {DTYPE}.")
+def conclude(words: str, figures: Mapping[str, Any], as_json: bool, dtype: torch.dtype = DTYPE) -> None:
+    print(f"\n{words}, in {dtype}.")
     if as_json:
         print(json.dumps(figures))
