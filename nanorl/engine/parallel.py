@@ -21,6 +21,7 @@ from nanorl.rollouts import Episode
 from nanorl.support.console import TrainingStopped, UserError
 
 T = TypeVar("T")
+_meshes: list[Any] = []  # the device meshes that `shard` has made for the current process group
 
 
 def _joined() -> bool:
@@ -63,6 +64,17 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
         ) from error
     finally:
         leave()
+    _end_gloo_threads()
+
+
+def _end_gloo_threads() -> None:
+    """A gloo thread that frees a tensor while Python shuts down aborts the process, though the run has finished.
+
+    The threads end only when nothing refers to their process group. Sharded models and device meshes still do.
+    """
+    while _meshes:  # torch's caches keep a mesh for ever, so the mesh must let go of the group
+        getattr(_meshes.pop(), "_pg_registry", {}).clear()
+    gc.collect()  # a sharded model has reference cycles
 
 
 @contextmanager
@@ -137,12 +149,18 @@ def concatenate(rows: Tensor, start: int, total_rows: int) -> Tensor:
     return total(whole)
 
 
+def _mesh_of_all_ranks(device: torch.device) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    _meshes.append(init_device_mesh(device.type, (size(),)))
+    return _meshes[-1]
+
+
 def shard(model: Transformer, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
     """Keep one piece of each parameter (on the CPU, if `offload`), and compute in `dtype` on `device`."""
     from torch.distributed import fsdp
-    from torch.distributed.device_mesh import init_device_mesh
 
-    mesh = init_device_mesh(device.type, (size(),))
+    mesh = _mesh_of_all_ranks(device)
     # Only the weights are cast, as on one process. By default FSDP would round the residual stream too.
     precision = fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     place = fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else fsdp.OffloadPolicy()

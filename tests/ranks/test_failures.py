@@ -1,9 +1,11 @@
 """When a rank fails, the job ends with a reason and without a hang, and --resume continues the unbroken run."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 from random import Random
@@ -64,6 +66,16 @@ def test_a_rank_that_fails_mid_step(sabotage, said, saved, model, unbroken, tmp_
     assert fail(model, tmp_path, sabotage).count(said) == 1
     assert newest(tmp_path) == saved
     assert_same_run_up_to_rounding(resume(tmp_path), unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the threads' names are read from /proc")
+@pytest.mark.parametrize("settings", [{}, {"algo": "ppo", "lora_rank": 2, "kl_coef": 0.1}], ids=["grpo", "ppo"])
+def test_no_gloo_thread_outlives_a_finished_run(settings, model, tmp_path):
+    """If one frees a tensor while Python shuts down, the process aborts, and torchrun calls the run a failure."""
+    given = flags(**QUICK | settings, model=model, out=tmp_path)
+    printed = run(*torchrun(2), "-m", "tests.ranks.leftover_threads", *given).stdout
+    first, second = (json.loads(line) for line in printed.splitlines() if line.startswith("["))
+    assert [name for name in first + second if "gloo" in name] == []
 
 
 def test_a_rank_that_is_killed_during_a_save(model, unbroken, tmp_path):
