@@ -52,3 +52,18 @@ class FailsOnRankOne(Parity):
         if os.environ["RANK"] == "1" and self.seed >= 2**20:
             raise KeyError("lost")
         return super().step(action)
+
+
+class Tally:
+    """A tool with state, which pays for each call."""
+
+    def reset(self, **row):
+        self.calls = 0
+
+    def add(self, terms: str):
+        """Add numbers up."""
+        self.calls += 1
+        return sum(int(term) for term in terms.split("+"))
+
+    def get_reward(self):
+        return 0.25 * self.calls

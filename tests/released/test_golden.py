@@ -1,0 +1,41 @@
+"""Today's code writes the texts, and reaches the weights, that the code of commit 61e64ae did."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.released.golden import CASES, FIXTURES, STOPPED, jobs, results
+from tests.released.test_results import assert_same_metrics
+from tests.support import resume, run, torchrun, train_without_curves
+
+GOLDEN = json.loads((FIXTURES / "golden.json").read_bytes())
+
+
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.integration)])
+def runs(request, tmp_path_factory):
+    """A folder with a run of every case, on one rank or on two."""
+    root = tmp_path_factory.mktemp("golden")
+    if request.param == 1:
+        for settings in jobs(root):
+            train_without_curves(**settings)
+    else:
+        run(*torchrun(request.param), "-m", "tests.ranks.jobs", json.dumps(jobs(root), default=str))
+    return root
+
+
+def assert_golden(out, case):
+    ours, golden = results(out), GOLDEN[case]
+    assert ours["texts"] == golden["texts"]
+    assert_same_metrics(ours["metrics"], golden["metrics"])
+    assert ours["weights"] == pytest.approx(golden["weights"], abs=3e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_gives_the_released_results(case, runs):
+    assert_golden(runs / case, case)
+
+
+def test_a_lora_run_that_was_stopped_in_an_evaluation_goes_on_to_its_own_results(tmp_path):
+    out = shutil.copytree(STOPPED / "run", tmp_path / "run")
+    assert_golden(resume(out, model=STOPPED / "base", data=STOPPED / "sums.csv"), "stopped")
