@@ -26,7 +26,7 @@ import nanorl
 from nanorl.report.intervals import mean_of
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.config import values_of
-from nanorl.run.run_folder import read_log
+from nanorl.storage.run_folder import read_log
 
 ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}

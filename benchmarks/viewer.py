@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 
 import nanorl
 from nanorl.report import samples
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 
 STEPS, LONG_STEPS, TOKENS = 40, 2000, 200
 

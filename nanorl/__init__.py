@@ -3,6 +3,7 @@
 README.md gives the reading order, and docs/python.md describes the names below.
 """
 
+from nanorl.answers.check import is_correct
 from nanorl.collect import fill_batch
 from nanorl.env import Env, Step
 from nanorl.hyperparameters import Hyperparameters
@@ -20,12 +21,10 @@ from nanorl.run.config import Config
 from nanorl.run.launch import train
 from nanorl.run.own_loop import make_source, task_rows, tiny_model
 from nanorl.run.policy import Policy, load
-from nanorl.run.run_folder import read_metrics
 from nanorl.sampler import Sampling, generate, play
-from nanorl.support import compatibility
+from nanorl.storage.run_folder import read_metrics
 from nanorl.support.console import TrainingStopped, UserError
 from nanorl.support.version import __version__
-from nanorl.tasks.answers import is_correct
 
 __all__ = [
     # Whole runs
@@ -66,5 +65,3 @@ __all__ = [
     "token_values",
     "sequence_scores",
 ]
-
-compatibility.install()

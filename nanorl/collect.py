@@ -27,11 +27,11 @@ from nanorl.support import checks
 from nanorl.support.clock import Clock
 
 if TYPE_CHECKING:
+    from nanorl.data.problems import Problem
     from nanorl.pretrained import Tokenizer
     from nanorl.pretrained.tokenizer import Prompt
     from nanorl.tasks.environments import Environments
     from nanorl.tasks.hosting import Record
-    from nanorl.tasks.problems import Problem
     from nanorl.tasks.scoring import Scorer
     from nanorl.tools.functions import Call
     from nanorl.tools.toolbox import Toolbox

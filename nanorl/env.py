@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from nanorl.data.settings import TaskSettings
     from nanorl.pretrained.tokenizer import Prompt, Tokenizer
     from nanorl.tasks.games import Game
     from nanorl.tasks.hosting import Record
-    from nanorl.tasks.settings import TaskSettings
     from nanorl.tools.functions import Call
     from nanorl.tools.toolbox import Toolbox
 

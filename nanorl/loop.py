@@ -17,7 +17,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanorl.collect import fill_batch
 from nanorl.engine import batching
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
@@ -83,10 +82,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self.hp = self.algorithm.with_defaults(self.hp)
 
-    def step(self, batch: Rollouts | Callable[[], Rollouts]) -> list[list[Update]]:
+    def step(self, batch: Rollouts) -> list[list[Update]]:
         """Learn from one scored batch. Returns the updates of each epoch."""
-        if callable(batch):  # a function that samples one round
-            batch = fill_batch(iter(batch, None), self.algorithm, self.hp)
         self.steps += 1
         if not batch:
             return []

@@ -6,7 +6,6 @@ once (the prefill), and after that each new token costs one pass for itself alon
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -14,50 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanorl.env import Env, OneTurn, Step
-from nanorl.model import Transformer, precise
+from nanorl.drawing import Row, Sampling, draw
+from nanorl.engine import scheduler
+from nanorl.env import Env, OneTurn
+from nanorl.model import Transformer
 from nanorl.packing import Packing, unpack
 from nanorl.rollouts import Episode, Rollouts
-from nanorl.support.respond import with_replies
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    max_new_tokens: int  # the limit on a whole completion, observations included
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    # These three are for engine/scheduler.py. They change no token.
-    max_rows: int = 256  # rows in the KV cache at once
-    workers: int = 8  # slow environments that step at once
-    on_token: Callable[[Episode], None] | None = None  # for streaming
-
-
-@dataclass
-class Row:
-    """An episode in progress."""
-
-    env: Env
-    episode: Episode
-    random: Random  # each row has its own, so its text does not depend on its neighbours or on its rank
-    action: list[int] = field(default_factory=list)  # the tokens of the current turn
-    turn_ended: bool = False
-    done: bool = False
-
-    def act(self, token: int, logp: float) -> None:
-        self.episode.append_action(token, logp)
-        self.action.append(token)
-        self.turn_ended = self.env.ends_turn(self.action)
-
-    def end_turn(self, step: Step) -> None:
-        if step.reward is not None:
-            self.episode.append_reward(step.reward)
-        self.episode.finished = step.terminated
-        self.done = step.terminated or step.truncated
-        self.action, self.turn_ended = [], False
-
-    def tokens_left(self, sampling: Sampling) -> int:
-        return sampling.max_new_tokens - len(self.episode.completion)
 
 
 def generate(
@@ -71,14 +32,11 @@ def generate(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    respond: Any = None,  # the first release's form of an environment; `play` has taken its place
     **scheduling: Any,
 ) -> list[Episode]:
     """`samples` completions of each prompt, in order. Each ends with one of the `stop_ids`, or at the limit."""
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, **scheduling)
-    groups: Any = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
-    if respond:
-        groups = with_replies(groups, respond, max_new_tokens)
+    groups = [[OneTurn(prompt, stop_ids) for _ in range(samples)] for prompt in prompts]
     return play(model, groups, seeds[: len(groups)], sampling)
 
 
@@ -87,8 +45,6 @@ def play(
     model: Transformer, groups: Sequence[Sequence[Env]], seeds: Sequence[int | str], sampling: Sampling
 ) -> list[Episode]:
     """One episode in each environment, in order. There is one seed for each group."""
-    from nanorl.engine import scheduler  # imported here, because it builds on this file
-
     rows = []
     for group, (envs, seed) in enumerate(zip(groups, seeds, strict=True)):
         for sample, env in enumerate(envs):
@@ -129,29 +85,6 @@ def sample_turn(model: Transformer, rows: list[Row], sampling: Sampling) -> None
         rows = [rows[slot] for slot in kept]
         lengths = [len(row.episode.prompt) + len(row.episode.completion) for row in rows]
         logits = cache.decode(tokens[kept], torch.tensor(lengths, device=device) - 1, max(lengths))
-
-
-def draw(
-    logits: Tensor, uniform: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """One token for each row of logits [rows, vocab], and its log-prob before top-k and top-p."""
-    logp = (precise(logits) / (temperature or 1.0)).log_softmax(-1)
-    if temperature == 0:
-        token = logp.argmax(-1, keepdim=True)
-    else:
-        p = logp.exp()
-        if top_k or top_p < 1:
-            ranked, order = p.sort(dim=-1, descending=True, stable=True)
-            if top_k:
-                ranked[:, top_k:] = 0
-            mass_before = ranked.cumsum(-1) - ranked
-            ranked.masked_fill_(mass_before >= top_p * ranked.sum(-1, keepdim=True), 0)
-            p = p.scatter(-1, order, ranked)
-        # Lay the probabilities end to end, and see which one a uniform number in (0, 1] lands in.
-        edges = p.cumsum(-1)
-        landing = uniform[:, None] * edges[:, -1:]
-        token = torch.searchsorted(edges, landing).clamp(max=p.shape[-1] - 1)
-    return token[:, 0], logp.gather(-1, token)[:, 0]
 
 
 class KVCache:

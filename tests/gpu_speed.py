@@ -12,8 +12,9 @@ import torch
 
 from nanorl.engine import chunked_logits
 from nanorl.pretrained import Pretrained
-from nanorl.run import hardware, run_folder
+from nanorl.run import hardware
 from nanorl.sampler import generate
+from nanorl.storage import run_folder
 from tests.support import QUICK, flags, random_model, run, write_rows
 
 QWEN_VOCAB = 151_936

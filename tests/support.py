@@ -16,7 +16,8 @@ import nanorl
 from nanorl.packing import Packing
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
-from nanorl.run import run_folder, tiny
+from nanorl.run import tiny
+from nanorl.storage import run_folder
 from nanorl.support.files import read_json, write_json
 
 ROOT = Path(__file__).parent.parent

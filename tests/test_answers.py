@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from nanorl import is_correct
-from nanorl.tasks import latex
-from nanorl.tasks.answers import fault_of, gold_of, is_marked, vote
-from nanorl.tasks.reader import read_problems
+from nanorl.answers import latex
+from nanorl.answers.check import fault_of, gold_of, is_marked, vote
+from nanorl.data.reader import read_problems
 from tests.support import CASES
 
 

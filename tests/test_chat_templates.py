@@ -11,11 +11,11 @@ import tokenizers
 import transformers
 import trl
 
+from nanorl.data.problems import Problem
+from nanorl.data.reader import as_problems, numbered
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained, Tokenizer
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
-from nanorl.tasks.reader import as_problems, numbered
-from nanorl.tasks.settings import TaskSettings
 from tests.support import SMOLLM, random_model
 
 QWEN = ["<|im_end|>", "<|im_start|>"]

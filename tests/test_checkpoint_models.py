@@ -8,9 +8,10 @@ import transformers
 
 import nanorl
 from nanorl import TrainingStopped, UserError
-from nanorl.pretrained import Pretrained, checkpoints, open_model
+from nanorl.pretrained import Pretrained, open_model
 from nanorl.run import held_out
 from nanorl.run.cli import main
+from nanorl.storage import checkpoints
 from nanorl.support.files import read_json, write_json
 from tests.support import ROOT, SMOLLM, flags, metrics, random_model, resume, train, vowel_pairs, weights
 

@@ -11,12 +11,12 @@ import pyarrow.parquet
 import pytest
 
 from nanorl import UserError
+from nanorl.data.reader import read_problems
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained
 from nanorl.run.setup import prepare
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.questions import encode
-from nanorl.tasks.reader import read_problems
-from nanorl.tasks.settings import TaskSettings
 from tests.support import CASES, ROOT, random_model, write_rows
 
 LAYOUTS = ROOT / "data" / "layouts"

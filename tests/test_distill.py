@@ -10,9 +10,10 @@ import nanorl
 from nanorl import Config, UserError
 from nanorl.loop import teacher_logprobs
 from nanorl.losses.distill import DISTILL
-from nanorl.pretrained import Pretrained, checkpoints, hub
+from nanorl.pretrained import Pretrained, hub
 from nanorl.report import findings, logs
 from nanorl.run import tiny
+from nanorl.storage import checkpoints
 from nanorl.support.files import read_json, write_json
 from tests.support import CPU, PYTHIA, SMOLLM, logits, metrics, random_model, resume, train, weights, write_rows
 

@@ -9,8 +9,9 @@ import nanorl
 from nanorl import Learner, LoRA, TrainingStopped
 from nanorl.engine import loss_scale
 from nanorl.engine.loss_scale import LossScale
-from nanorl.pretrained import Pretrained, checkpoints
+from nanorl.pretrained import Pretrained
 from nanorl.report import findings, logs
+from nanorl.storage import checkpoints
 from tests.support import CPU, assert_identical_runs, metrics, resume, train
 
 BATCH = nanorl.Rollouts.of([nanorl.Episode([1, 2], 0, [3, 4, 5], [0.0] * 3)], CPU)

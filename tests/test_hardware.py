@@ -10,8 +10,9 @@ import torch
 
 from nanorl import Architecture, Config, UserError
 from nanorl.pretrained import Pretrained
-from nanorl.run import hardware, memory, run_folder
+from nanorl.run import hardware, memory
 from nanorl.run.memory import GB
+from nanorl.storage import run_folder
 from nanorl.support.given import given
 from tests.support import CPU, PYTHIA, SMOLLM, resume, train
 

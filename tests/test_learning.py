@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from nanorl.pretrained import Pretrained
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from tests.support import ROOT, SMOLLM, flags, logits, metrics, run, torchrun
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nanorl import UserError
-from nanorl.pretrained import checkpoints
+from nanorl.storage import checkpoints
 from tests.support import metrics, resume, train
 
 

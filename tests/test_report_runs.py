@@ -8,8 +8,8 @@ import pytest
 from nanorl import sampler
 from nanorl.report import logs
 from nanorl.report.findings import findings
-from nanorl.run import run_folder
 from nanorl.run.cli import main
+from nanorl.storage import run_folder
 from nanorl.tasks.generated import addition
 from tests.support import REWARDS, ROOT, samples, train, train_without_curves, write_rows
 

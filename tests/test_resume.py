@@ -12,7 +12,7 @@ import torch
 
 from nanorl import Config, TrainingStopped, UserError, collect
 from nanorl.pretrained import Pretrained
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from nanorl.support.files import read_json, write_json
 from tests.support import (
     QUICK,

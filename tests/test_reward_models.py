@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 import nanorl
 from nanorl import UserError
 from nanorl.collect import Question
+from nanorl.data.problems import Problem
+from nanorl.data.reader import read_problems
 from nanorl.logprobs import sequence_scores
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
@@ -21,8 +23,6 @@ from nanorl.run.held_out import mean_and_error
 from nanorl.support.console import printable
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.preferences import encode_pairs
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.reader import read_problems
 from nanorl.tasks.reward_model import RewardModel
 from tests.support import (
     CPU,

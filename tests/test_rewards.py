@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from nanorl import UserError
-from nanorl.pretrained import checkpoints
+from nanorl.storage import checkpoints
 from nanorl.support.user_code import import_function
 from nanorl.tasks.built_in_rewards import BUILT_IN
 from nanorl.tasks.reward_arguments import ARGUMENTS

@@ -9,11 +9,11 @@ import tarfile
 import pytest
 
 from nanorl import Config, UserError, load
+from nanorl.data.reader import read_problems
 from nanorl.run.cli import main
 from nanorl.tasks import sentiment, tldr
 from nanorl.tasks.catalog import load_task
 from nanorl.tasks.preferences import encode_pairs
-from nanorl.tasks.reader import read_problems
 from tests.support import flags, metrics, random_model, train_without_curves
 
 POSTS = [{"subreddit": "cats", "title": f"t{i}", "post": 'a, "b"\nc', "summary": f"s{i}"} for i in range(60)]

@@ -8,9 +8,9 @@ import pytest
 
 from nanorl import UserError, is_correct
 from nanorl.collect import stream
+from nanorl.data.reader import read_problems
 from nanorl.tasks import generated, gsm8k
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.reader import read_problems
 from tests.support import ROOT, write_rows
 
 

@@ -5,9 +5,9 @@ import pytest
 import tokenizers
 import transformers
 
+from nanorl.data.problems import Problem
 from nanorl.pretrained import Tokenizer
 from nanorl.support.console import UserError
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
 from tests.support import random_model
 

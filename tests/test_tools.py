@@ -17,6 +17,9 @@ import torch
 
 from nanorl import Config, UserError, sampler
 from nanorl.collect import Collector, as_batch, demonstrations
+from nanorl.data.problems import Problem
+from nanorl.data.reader import read_problems
+from nanorl.data.settings import TaskSettings
 from nanorl.env import OneTurn, Step
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
@@ -26,11 +29,8 @@ from nanorl.run.setup import prepare
 from nanorl.sampler import Sampling
 from nanorl.support.user_code import import_file
 from nanorl.tasks.demonstrations import Imitation
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
-from nanorl.tasks.reader import read_problems
 from nanorl.tasks.scoring import Scorer, completion_of
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.calculator import calculator
 from nanorl.tools.functions import load_tools, schema
 from tests.support import (

@@ -9,11 +9,12 @@ import torch
 import nanorl
 from nanorl import Config, TrainingStopped, loop
 from nanorl.learner import Learner
-from nanorl.pretrained import Pretrained, checkpoints
+from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
-from nanorl.run import hardware, models, run_folder
+from nanorl.run import hardware, models
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.steps import PATIENCE, lr_factor
+from nanorl.storage import checkpoints, run_folder
 from nanorl.support.files import read_json, write_tensors
 from tests.support import (
     CPU,

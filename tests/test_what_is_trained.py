@@ -8,10 +8,10 @@ import pytest
 
 import nanorl
 from nanorl import UserError
+from nanorl.data.reader import read_problems
+from nanorl.data.settings import TaskSettings
 from nanorl.run.cli import main
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.reader import read_problems
-from nanorl.tasks.settings import TaskSettings
 from tests.support import CASES, QUICK, ROOT, flags, metrics, random_model, resume, train, write_rows
 
 DATA = CASES / "data"

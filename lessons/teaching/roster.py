@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lessons.teaching.submissions import Submission
 from nanorl import UserError
-from nanorl.tasks.cells import plain_name
-from nanorl.tasks.rows import read_rows
+from nanorl.data.cells import plain_name
+from nanorl.data.rows import read_rows
 
 _NAMES = [plain_name(column) for column in ("Student", "Full name", "Name")]
 _IDS = [plain_name(column) for column in ("ID", "Identifier")]

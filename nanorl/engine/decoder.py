@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nanorl import sampler
+from nanorl.drawing import Sampling, draw
 from nanorl.engine import chunked_logits, decode_attention, graphs, packed_weights
 from nanorl.engine.decode_attention import Slots
 from nanorl.engine.paged_cache import PagedCache
 from nanorl.model import Transformer
-from nanorl.sampler import Sampling
 
 
 class Drawn(NamedTuple):
@@ -56,6 +55,6 @@ class Decoder:
         else:
             attend = decode_attention.in_pytorch(self.cache.memory, slots, self.heads)
         logits = self.model(tokens, positions, attend)  # [rows, vocab]
-        chosen, logp = sampler.draw(logits, uniform, *self.choice)
+        chosen, logp = draw(logits, uniform, *self.choice)
         _, entropy, _ = self.softmax(logits, chosen, self.choice[0] or 1.0)
         return Drawn(chosen, logp, entropy)

@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import torch
 
+from nanorl.drawing import Row, Sampling
 from nanorl.engine import decoder, paged_cache
 from nanorl.engine.decode_attention import PAGE
 from nanorl.engine.paged_cache import PagedCache, Text, Unread, pages_for
@@ -19,9 +20,7 @@ from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH
 from nanorl.env import Step
 from nanorl.model import Transformer
 from nanorl.rollouts import Episode
-from nanorl.sampler import Row, Sampling
 from nanorl.support import signals
-from nanorl.support.respond import Responding
 
 _LONGEST_PLAIN = 256  # new tokens. The plain loop cannot stop half-way for a Ctrl-C, so it only gets quick work.
 _SPARE_PAGES = 8  # if pages may run out, a new row moves in only while each of the others can grow by this many
@@ -32,7 +31,7 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
     if not rows:
         return False
     is_small = model.norm.weight.is_cpu and model.arch.width < SMALL_WIDTH and len(rows) <= sampling.max_rows
-    must_wait = any(row.env.slow or isinstance(row.env, Responding) for row in rows)
+    must_wait = any(row.env.slow for row in rows)
     is_long = sampling.max_new_tokens > _LONGEST_PLAIN or any(len(row.episode.prompt) > SHORT_ROW for row in rows)
     return not is_small or is_long or must_wait or sampling.on_token is not None
 
@@ -60,8 +59,6 @@ class _Flight:
         self.text = Text(gap=0)
         self.pending: Future[Step] | None = None  # its environment's answer
         self._uniform: list[float] = []  # random numbers that were made for tokens which were then dropped
-        if isinstance(row.env, Responding):
-            row.env.episode = row.episode
 
     @property
     def length(self) -> int:
@@ -186,11 +183,10 @@ class _Scheduler:
 
     def _step_environment(self, flight: _Flight) -> None:
         env, action = flight.row.env, flight.row.action
-        answer = self.threads.submit(env.step, action) if env.slow else env.step(action)
-        if isinstance(answer, Future):
-            flight.pending = answer
+        if env.slow:
+            flight.pending = self.threads.submit(env.step, action)
         else:
-            flight.receive(answer, self.sampling)
+            flight.receive(env.step(action), self.sampling)
 
     def _receive_answers(self) -> None:
         for flight in self.live:

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from nanorl.lora import LoRA
-from nanorl.pretrained import adapter, checkpoints, hub
+from nanorl.pretrained import adapter, hub
 from nanorl.pretrained.adapter import Adapter
 from nanorl.pretrained.folder import Pretrained
+from nanorl.storage import checkpoints
 from nanorl.support.console import UserError, warn
 from nanorl.support.files import read_json
 

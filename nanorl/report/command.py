@@ -17,7 +17,7 @@ from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, uncertainty
 from nanorl.report.logs import Log
 from nanorl.report.metrics import are_tied
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import setting
 

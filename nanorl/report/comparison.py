@@ -7,7 +7,7 @@ from pathlib import Path
 from nanorl.report import intervals
 from nanorl.report.grouping import by_setting, setting_of
 from nanorl.report.logs import Log, Runs, read_all
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from nanorl.support.console import UserError, printable
 
 FEWEST_SEEDS = 3  # for a verdict

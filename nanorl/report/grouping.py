@@ -9,8 +9,8 @@ from typing import Any
 
 from nanorl.report.logs import Log, short_names
 from nanorl.run.config import Config
-from nanorl.run.run_folder import saved_config
 from nanorl.run.saved_settings import FREE_ON_RESUME
+from nanorl.storage.run_folder import saved_config
 from nanorl.support.console import UserError
 from nanorl.support.settings import defaults_of
 

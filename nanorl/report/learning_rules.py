@@ -3,6 +3,7 @@
 import math
 from statistics import fmean, median
 
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.report.evidence import (
     FEWEST_STEPS,
     Finding,
@@ -20,7 +21,6 @@ from nanorl.report.evidence import (
 )
 from nanorl.report.headline import Z, interval
 from nanorl.report.logs import Log
-from nanorl.run.algorithms import BUILT_IN
 
 AGAINST_TIES = "Try a larger --group-size, a stronger model, easier problems, or a reward with partial credit."
 SOLVED = 0.8  # from this share of right answers on, ties and low entropy are what success looks like

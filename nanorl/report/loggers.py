@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from nanorl.support.console import UserError, brief, warn
 
 Write = Callable[[int, dict[str, float]], None]

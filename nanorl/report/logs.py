@@ -13,7 +13,7 @@ from typing import Any
 
 from nanorl.report import formats, glossary
 from nanorl.report.headline import check_is_a_reward, source_and_weight
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
 from nanorl.support.text import decode

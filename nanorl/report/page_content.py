@@ -14,7 +14,7 @@ from nanorl.report.findings import with_steps
 from nanorl.report.grouping import by_setting
 from nanorl.report.logs import Log, short_names
 from nanorl.report.samples import WATCHED, Line
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 
 # The curve on which a kind of finding is marked: the first of these metrics that is drawn.
 _MARKED_ON = {

@@ -9,42 +9,13 @@ from typing import Any
 import torch
 
 from nanorl.engine import parallel
-from nanorl.losses import (
-    Algorithm,
-    bradley_terry,
-    cispo,
-    dapo,
-    distill,
-    dpo,
-    grpo,
-    gspo,
-    ppo,
-    reinforce,
-    rejection,
-    sft,
-    zero_without_advantage,
-)
+from nanorl.losses import Algorithm, grpo, ppo, reinforce, zero_without_advantage
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.support import guest
 from nanorl.support.console import TrainingStopped, UserError, brief
 from nanorl.support.settings import path_text
 from nanorl.support.user_code import import_file, name_of, place_of, source_files, text_of
 
-BUILT_IN = {
-    "sft": sft.SFT,
-    "reinforce": reinforce.REINFORCE,
-    "rloo": reinforce.RLOO,
-    "remax": reinforce.REMAX,
-    "ppo": ppo.PPO,
-    "grpo": grpo.GRPO,
-    "dr-grpo": grpo.DR_GRPO,
-    "dapo": dapo.DAPO,
-    "gspo": gspo.GSPO,
-    "cispo": cispo.CISPO,
-    "distill": distill.DISTILL,
-    "rejection": rejection.REJECTION,
-    "reward": bradley_terry.REWARD_MODEL,
-    "dpo": dpo.DPO,
-}
 _LOSS_MEANS = {
     "sum": reinforce.sequence_sum,
     "token": ppo.token_mean,

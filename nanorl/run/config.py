@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from nanorl.data.python_rows import Data, path_or_rows
+from nanorl.data.settings import TaskSettings
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.lora import LoRA
 from nanorl.losses import Algorithm
@@ -17,9 +19,7 @@ from nanorl.support.console import UserError, flag
 from nanorl.support.given import chosen_among, given, remember
 from nanorl.support.settings import checked, declared_settings, defaults_of, path_text, setting
 from nanorl.tasks import catalog
-from nanorl.tasks.python_rows import Data, path_or_rows
 from nanorl.tasks.rewards import RewardSpec, reward_specs
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import tool_class
 
 _LORA_LR_FACTOR = 10.0  # Schulman et al. 2025, "LoRA Without Regret"

@@ -169,9 +169,6 @@ def rounding_error(model: Pretrained, device: torch.device, dtype: torch.dtype =
     return _distance(_probe(model, device, torch.float32), _probe(model, device, dtype))
 
 
-bf16_error = rounding_error  # its name in the first release
-
-
 @torch.no_grad()
 def _probe(model: Pretrained, device: torch.device, dtype: torch.dtype) -> torch.Tensor:  # [tokens]
     """The log-probs of a fixed text. A reward model gives its scores, whose margins are in nats too."""

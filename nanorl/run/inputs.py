@@ -11,6 +11,8 @@ from operator import itemgetter
 import torch
 
 from nanorl.collect import Attempt, Collector, Question, demonstrations, pairs
+from nanorl.data.problems import Task, without_address
+from nanorl.data.python_rows import paths_of
 from nanorl.engine import parallel
 from nanorl.losses import Algorithm
 from nanorl.losses.reinforce import score_function_loss
@@ -30,8 +32,6 @@ from nanorl.support.flags import as_flags
 from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
 from nanorl.tasks.environments import FROM_A_SEED
-from nanorl.tasks.problems import Task, without_address
-from nanorl.tasks.python_rows import paths_of
 from nanorl.tasks.reward_model import open_reward_model
 from nanorl.tasks.row_report import NoRowLeft
 from nanorl.tasks.scoring import Scorer

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.engine import parallel
-from nanorl.pretrained import Pretrained, checkpoints, open_model
+from nanorl.pretrained import Pretrained, open_model
 from nanorl.report import loggers
-from nanorl.run import hardware, resuming, run_folder, teacher, tiny
+from nanorl.run import hardware, resuming, teacher, tiny
 from nanorl.run.algorithms import files_of, guarded, load_algorithm
 from nanorl.run.config import Config, values_of
 from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import described, python_objects
 from nanorl.run.steps import Run
+from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import TrainingStopped, UserError, brief, say, speaks, warn
 from nanorl.support.files import checksum, write_json
 from nanorl.support.given import given

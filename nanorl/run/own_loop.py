@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.collect import SOURCES, Source
+from nanorl.data.problems import Problem
+from nanorl.data.python_rows import path_or_rows
+from nanorl.data.settings import TaskSettings
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses import Algorithm
 from nanorl.pretrained import Pretrained
@@ -21,12 +24,9 @@ from nanorl.support.declarations import warn_if_source_is_presumed
 from nanorl.support.settings import checked, defaults_of
 from nanorl.tasks import catalog
 from nanorl.tasks.environments import FROM_A_SEED, load_maker
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.python_rows import path_or_rows
 from nanorl.tasks.questions import encode
 from nanorl.tasks.rewards import reward_specs
 from nanorl.tasks.scoring import Scorer
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import load_tools
 
 Data = str | os.PathLike[str] | Iterable[Any]  # whatever Config's `data` takes

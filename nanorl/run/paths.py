@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.python_rows import paths_of
 from nanorl.support.settings import Texts
 from nanorl.tasks import rewards
-from nanorl.tasks.python_rows import paths_of
 
 
 def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:

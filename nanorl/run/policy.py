@@ -11,6 +11,11 @@ from typing import Any, NoReturn
 import torch
 
 from nanorl.collect import Collector, Question
+from nanorl.data.cells import Row
+from nanorl.data.problems import Problem
+from nanorl.data.python_rows import as_row
+from nanorl.data.reader import as_problems, numbered
+from nanorl.data.settings import TaskSettings
 from nanorl.engine.placement import build, has_adapters, whole_weight
 from nanorl.learner import Learner
 from nanorl.model import Transformer
@@ -21,13 +26,8 @@ from nanorl.run.models import with_scalar_head
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
-from nanorl.tasks.cells import Row
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.python_rows import as_row
 from nanorl.tasks.questions import encode
-from nanorl.tasks.reader import as_problems, numbered
 from nanorl.tasks.scoring import Scorer
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import load_tools
 
 

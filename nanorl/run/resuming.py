@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nanorl.pretrained import checkpoints
-from nanorl.run import run_folder
 from nanorl.run.algorithms import files_of
 from nanorl.run.config import Config, values_of
 from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import described, paths_in
+from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import UserError, flag, warn
 from nanorl.support.files import checksum
 from nanorl.support.user_code import files_behind, source_files

@@ -7,24 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.collect import Attempt, Collector, Question
+from nanorl.data.problems import Problem
+from nanorl.data.python_rows import Data, path_or_rows
+from nanorl.data.reader import restyled
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, Tokenizer, open_model
-from nanorl.report.display import describe, describe_size, turn_by_turn
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.samples import sample_rows
 from nanorl.rollouts import Episode
-from nanorl.run import hardware, run_folder, setup
+from nanorl.run import hardware, setup
+from nanorl.run.display import describe, describe_size, turn_by_turn
 from nanorl.run.hardware import Dtype
 from nanorl.run.policy import GenerateSettings, pose
+from nanorl.storage import run_folder
 from nanorl.support import guest
 from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.environments import FROM_A_SEED
 from nanorl.tasks.evaluation import summarise
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.python_rows import Data, path_or_rows
-from nanorl.tasks.reader import restyled
 from nanorl.tasks.rewards import reward_models, reward_specs
 from nanorl.tasks.scoring import Scorer
 from nanorl.tools.functions import load_tools, tool_class

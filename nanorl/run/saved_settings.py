@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.python_rows import PythonRows
 from nanorl.losses import Algorithm
 from nanorl.run.recipes import read_recipe
-from nanorl.run.run_folder import saved_config
+from nanorl.storage.run_folder import saved_config
 from nanorl.support.console import UserError, brief, flag
 from nanorl.support.settings import as_items, checked_as_flags, declared_settings, defaults_of
 from nanorl.support.user_code import name_of
-from nanorl.tasks.python_rows import PythonRows
 
 # --resume lets these change. They alter how a run is computed or watched, not what it learns.
 FREE_ON_RESUME = (

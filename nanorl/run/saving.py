@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 from nanorl.collect import SOURCES
 from nanorl.engine import parallel
 from nanorl.loop import Trainer
-from nanorl.pretrained import checkpoints
 from nanorl.report import curves, logs, page
-from nanorl.run import held_out, models, run_folder, trainer_state
+from nanorl.run import held_out, models, trainer_state
 from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
 from nanorl.run.inputs import Inputs
 from nanorl.run.saved_settings import python_objects
+from nanorl.storage import checkpoints, run_folder
 from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, printable, say, warn
 from nanorl.support.flags import as_flags

@@ -8,6 +8,9 @@ from random import Random
 import torch
 
 from nanorl.collect import TRAINING_SEEDS, Collector, Question
+from nanorl.data.escapes import warn_of_lost_backslashes
+from nanorl.data.problems import Problem
+from nanorl.data.settings import TaskSettings
 from nanorl.losses import Algorithm
 from nanorl.model import Architecture
 from nanorl.pretrained import Tokenizer
@@ -15,13 +18,10 @@ from nanorl.run import hardware, memory
 from nanorl.sampler import Sampling
 from nanorl.support.console import UserError, flag, warn
 from nanorl.tasks.environments import FROM_A_SEED, Environments, load_maker
-from nanorl.tasks.escapes import warn_of_lost_backslashes
 from nanorl.tasks.preferences import encode_pairs
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.questions import encode
 from nanorl.tasks.rewards import reward_models
 from nanorl.tasks.scoring import Scorer
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import Tools
 from nanorl.tools.toolbox import Toolbox
 

@@ -14,13 +14,14 @@ from nanorl.engine import parallel
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
 from nanorl.report import loggers, metrics, samples
-from nanorl.report.display import Display
 from nanorl.report.learning_rules import AGAINST_TIES
 from nanorl.rollouts import Rollouts
-from nanorl.run import hardware, held_out, models, run_folder
+from nanorl.run import hardware, held_out, models
 from nanorl.run.algorithms import own_parts
+from nanorl.run.display import Display
 from nanorl.run.inputs import Inputs
 from nanorl.run.saving import ResumableRun, State, diverged
+from nanorl.storage import run_folder
 from nanorl.support import guest, signals
 from nanorl.support.console import TrainingStopped, say, warn
 from nanorl.support.user_code import name_of

@@ -13,6 +13,7 @@ import tokenizers
 import torch
 
 from nanorl.collect import TRAINING_SEEDS, Question, as_batch, demonstrations, stream
+from nanorl.data.problems import Problem
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
@@ -23,7 +24,6 @@ from nanorl.rollouts import Episode
 from nanorl.support.files import write_json
 from nanorl.tasks import guess
 from nanorl.tasks.demonstrations import Imitation
-from nanorl.tasks.problems import Problem
 from nanorl.tools.toolbox import Toolbox
 
 _STOP = "<|end|>"

@@ -1,1 +1,1 @@
-"""What the model is asked, and how its answers are scored."""
+"""Tasks in text: problems as tokens, their environments, their rewards, and the built-in tasks."""

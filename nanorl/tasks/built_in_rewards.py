@@ -2,7 +2,7 @@
 
 import re
 
-from nanorl.tasks.answers import is_correct, is_marked
+from nanorl.answers.check import is_correct, is_marked
 
 
 def answer(last_turn: list[str], gold: list[str | None], finished: list[bool]) -> list[float | None]:

@@ -5,13 +5,14 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
+from nanorl.data import folders
+from nanorl.data.cells import Row
+from nanorl.data.problems import Problem, Task, hold_out
+from nanorl.data.python_rows import Data, PythonRows, paths_of
+from nanorl.data.reader import as_problems, numbered, restyled_all, rows_of_file
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError, note, warn
-from nanorl.tasks import environments, folders, generated, gsm8k, sentiment, tldr
-from nanorl.tasks.cells import Row
-from nanorl.tasks.problems import Problem, Task, hold_out
-from nanorl.tasks.python_rows import Data, PythonRows, paths_of
-from nanorl.tasks.reader import as_problems, numbered, restyled_all, rows_of_file
-from nanorl.tasks.settings import TaskSettings
+from nanorl.tasks import environments, generated, gsm8k, sentiment, tldr
 
 _GENERATED = {
     "addition": generated.addition,

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from nanorl.collect import Question
+from nanorl.data.cells import strings_in
+from nanorl.data.messages import holds_prompt, last_question
+from nanorl.data.problems import Problem
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
-from nanorl.tasks.cells import strings_in
-from nanorl.tasks.messages import holds_prompt, last_question
-from nanorl.tasks.problems import Problem
 from nanorl.tools.formats import Piece
 from nanorl.tools.toolbox import Toolbox
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nanorl.collect import Question
+from nanorl.data.cells import Row, lookup
+from nanorl.data.columns import has_prompts
+from nanorl.data.problems import Problem
+from nanorl.data.reader import as_problems, gold_in, restyled_all
+from nanorl.data.settings import TaskSettings
 from nanorl.env import Dialogue, Env
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Prompt
 from nanorl.support import guest
 from nanorl.support.console import UserError, brief, note, printable
 from nanorl.support.user_code import import_function, name_of
-from nanorl.tasks.cells import Row, lookup
-from nanorl.tasks.columns import has_prompts
 from nanorl.tasks.games import Game
 from nanorl.tasks.guess import Guess
 from nanorl.tasks.hosting import Host, Maker, Record
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.reader import as_problems, gold_in, restyled_all
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools.functions import tool_class
 from nanorl.tools.stateful import StatefulToolUse
 from nanorl.tools.toolbox import Toolbox

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanorl.answers.check import vote
 from nanorl.collect import Attempt
-from nanorl.tasks.answers import vote
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

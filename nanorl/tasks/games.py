@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from nanorl.collect import Question
+from nanorl.data.messages import text_or_messages
 from nanorl.pretrained.tokenizer import Prompt
 from nanorl.support.console import brief
 from nanorl.tasks.hosting import Host, Maker, Turn
-from nanorl.tasks.messages import text_or_messages
 from nanorl.tasks.reward_arguments import accepted, own_copy, taken
 
 

@@ -3,7 +3,7 @@
 import itertools
 from random import Random
 
-from nanorl.tasks.problems import Problem, Task, hold_out
+from nanorl.data.problems import Problem, Task, hold_out
 
 
 def _hold_out_first(count: int, problems: list[Problem]) -> Task:

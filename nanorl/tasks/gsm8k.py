@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nanorl.tasks.download import fetch
+from nanorl.data.download import fetch
 
 URL = (
     "https://raw.githubusercontent.com/openai/grade-school-math/"

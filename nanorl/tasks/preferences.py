@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from nanorl.collect import Question
+from nanorl.data.problems import Problem
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, as_answer, as_messages
 from nanorl.support.console import warn
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.reward_model import shared_length
 from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival

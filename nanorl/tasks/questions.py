@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nanorl.collect import Question
+from nanorl.data.messages import last_question
+from nanorl.data.problems import Problem
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import as_messages
 from nanorl.support.console import UserError
 from nanorl.tasks.demonstrations import Imitation
-from nanorl.tasks.messages import last_question
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival
 from nanorl.tools.toolbox import Toolbox

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nanorl.data.problems import Problem
 from nanorl.support.console import UserError, warn
-from nanorl.tasks.problems import Problem
 
 
 class NoRowLeft(UserError):

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
+from nanorl.answers import latex
+from nanorl.answers.check import fault_of
 from nanorl.collect import Attempt, Collector
+from nanorl.data.problems import Problem
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained.tokenizer import Prompt, as_answer, as_messages
 from nanorl.support.console import UserError, brief, note, speaks, warn
-from nanorl.tasks import environments, latex
-from nanorl.tasks.answers import fault_of
+from nanorl.tasks import environments
 from nanorl.tasks.built_in_rewards import answer, retool
-from nanorl.tasks.problems import Problem
 from nanorl.tasks.reward_arguments import Arguments, required
 from nanorl.tasks.rewards import Reward, RewardSpec, load_rewards
-from nanorl.tasks.settings import TaskSettings
 
 
 @dataclass

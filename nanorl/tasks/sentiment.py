@@ -7,10 +7,10 @@ import tarfile
 from pathlib import Path
 from random import Random
 
+from nanorl.data.download import fetch
+from nanorl.data.problems import Problem, Task, hold_out, tenth_by_hash
 from nanorl.support.console import UserError
 from nanorl.support.text import decode
-from nanorl.tasks.download import fetch
-from nanorl.tasks.problems import Problem, Task, hold_out, tenth_by_hash
 
 URL = "https://www.cs.cornell.edu/people/pabo/movie-review-data/rt-polaritydata.tar.gz"
 _FILES = ("rt-polarity.pos", "rt-polarity.neg")

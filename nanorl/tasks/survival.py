@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from nanorl.data.cells import strings_in
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message, map_strings
-from nanorl.tasks.cells import strings_in
 
 Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from nanorl.data.download import fetch
+from nanorl.data.problems import Problem, Task, hold_out, tenth_by_hash
+from nanorl.data.reader import read_problems
 from nanorl.support.console import UserError
-from nanorl.tasks.download import fetch
-from nanorl.tasks.problems import Problem, Task, hold_out, tenth_by_hash
-from nanorl.tasks.reader import read_problems
 
 URL = "https://openaipublic.blob.core.windows.net/summarize-from-feedback"
 POSTS = ["datasets/tldr_3_filtered/train.jsonl"]

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nanorl.data.settings import TaskSettings, ToolSpec
 from nanorl.support import guest
 from nanorl.support.console import UserError, brief, printable, warn
 from nanorl.support.user_code import awaited, describe, import_function, name_of
-from nanorl.tasks.settings import TaskSettings, ToolSpec
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
 from nanorl.tools.schemas import schema as schema

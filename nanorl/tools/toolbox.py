@@ -2,10 +2,10 @@
 
 import itertools
 
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Tokenizer
 from nanorl.pretrained.tokenizer import Message
 from nanorl.rollouts import Episode
-from nanorl.tasks.settings import TaskSettings
 from nanorl.tools import functions
 from nanorl.tools.calculator import calculator
 from nanorl.tools.formats import Template, as_tool_calls, choose_format

@@ -4,8 +4,8 @@ import os
 import signal
 import sys
 
-from nanorl.pretrained import checkpoints
 from nanorl.run.cli import main
+from nanorl.storage import checkpoints
 from nanorl.support.files import write_tensors
 
 

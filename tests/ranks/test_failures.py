@@ -13,7 +13,7 @@ from random import Random
 import pytest
 import torch
 
-from nanorl.pretrained import checkpoints
+from nanorl.storage import checkpoints
 from tests.hanging import signal_once_it_hangs
 from tests.support import (
     QUICK,

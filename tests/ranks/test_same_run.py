@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from nanorl.pretrained import Pretrained, open_model
-from nanorl.run import run_folder
+from nanorl.storage import run_folder
 from tests.support import (
     QUICK,
     REWARDS,

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from nanorl.data.rows import SUFFIXES
 from nanorl.support.console import warn
-from nanorl.tasks.rows import SUFFIXES
 
 TRAIN = ("train",)
 HELD_OUT = ("test", "validation", "valid", "val", "dev")

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nanorl.data.rows import SUFFIXES
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import Texts, path_text
-from nanorl.tasks.rows import SUFFIXES
 
 _WANTED = "a file's path, or an iterable of rows such as a list of dicts"
 

@@ -4,8 +4,8 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 
+from nanorl.data.cells import Row, plain_name
 from nanorl.support.console import UserError, brief, warn
-from nanorl.tasks.cells import Row, plain_name
 
 LONGEST_ROW = 1_000_000  # characters
 _MOST_TITLE_LINES = 20

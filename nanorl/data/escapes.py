@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from nanorl.data.cells import strings_in
 from nanorl.support.console import warn
-from nanorl.tasks.cells import strings_in
 
 _LETTERS = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\t": "t", "\n": "n", "\r": "r"}
 # Tabs and line breaks are common in text, so they only count before the rest of a well-known LaTeX command.

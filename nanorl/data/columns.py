@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nanorl.data import prompt_template
+from nanorl.data.cells import Row, lookup, plain_name
+from nanorl.data.messages import text_or_messages
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError, brief, one_line, printable
-from nanorl.tasks import prompt_template
-from nanorl.tasks.cells import Row, lookup, plain_name
-from nanorl.tasks.messages import text_or_messages
-from nanorl.tasks.settings import TaskSettings
 
 # For each role, the first of these names that the file has counts.
 _CONVERSATION = ("messages", "conversations")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from nanorl.data.cells import lookup, plain_name
+from nanorl.data.messages import last_question
 from nanorl.pretrained.tokenizer import Prompt, as_messages
 from nanorl.support.console import UserError, brief, warn
-from nanorl.tasks.cells import lookup, plain_name
-from nanorl.tasks.messages import last_question
 
 _DOUBLED_BRACE = r"\{\{|\}\}"
 _LATEX = r"\\[a-zA-Z]+\{(?!\{)[^{}]*\}"  # \boxed{answer} is no field

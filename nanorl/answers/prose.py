@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nanorl.tasks.notation import CLOSE, MATHS_WORD, OPEN, bare, is_number, split
+from nanorl.answers.notation import CLOSE, MATHS_WORD, OPEN, bare, is_number, split
 
 _LETTER = "[A-Za-zÀ-ÖØ-öø-ɏ]"
 _SYMBOL = r"[!-~±·¼-¾×÷¹€£¥₹\u0300-\u03ff\u2070-\u209f\u2150-\u215e\u2200-\u230b]"  # ASCII, Greek and maths

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from nanorl.data import tables
+from nanorl.data.cells import Row, plain_name
+from nanorl.data.tables import LONGEST_ROW
 from nanorl.support.console import UserError
 from nanorl.support.text import decode
-from nanorl.tasks import tables
-from nanorl.tasks.cells import Row, plain_name
-from nanorl.tasks.tables import LONGEST_ROW
 
 Rows = Iterator[Row]
 DEEPEST = 32  # lists and objects inside each other

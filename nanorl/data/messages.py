@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from nanorl.data.cells import parsed
 from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
-from nanorl.tasks.cells import parsed
 
 # A template may skip a role that it does not know, so every other name is refused.
 _NAMES_OF_ROLES = {

@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nanorl.answers.check import gold_of
+from nanorl.data import prompt_template
+from nanorl.data.cells import Row, lookup, plain_name
+from nanorl.data.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags
+from nanorl.data.escapes import warn_of_lost_backslashes
+from nanorl.data.messages import after_prompt, holds_prompt, text_or_messages
+from nanorl.data.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, pair_of
+from nanorl.data.problems import Problem
+from nanorl.data.rows import read_rows
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
 from nanorl.support.console import UserError, note, warn
-from nanorl.tasks import prompt_template
-from nanorl.tasks.answers import gold_of
-from nanorl.tasks.cells import Row, lookup, plain_name
-from nanorl.tasks.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags
-from nanorl.tasks.escapes import warn_of_lost_backslashes
-from nanorl.tasks.messages import after_prompt, holds_prompt, text_or_messages
-from nanorl.tasks.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, pair_of
-from nanorl.tasks.problems import Problem
-from nanorl.tasks.rows import read_rows
-from nanorl.tasks.settings import TaskSettings
 
 
 def read_problems(path: Path, settings: TaskSettings | None = None) -> list[Problem]:

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from fractions import Fraction
 from typing import NamedTuple
 
-from nanorl.tasks import latex, prose
-from nanorl.tasks.notation import TEXT, Reading, bare, is_number, items, normalise, read, split
+from nanorl.answers import latex, prose
+from nanorl.answers.notation import TEXT, Reading, bare, is_number, items, normalise, read, split
 
 _HASHES = re.compile(r"####(?!#* *(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # unless it is a Markdown heading
 _MARKER = re.compile(rf"{_HASHES.pattern}|\banswer\**\s*:", re.IGNORECASE)

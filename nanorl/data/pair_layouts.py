@@ -4,12 +4,12 @@ import os
 import re
 from typing import Any
 
+from nanorl.data.cells import lookup
+from nanorl.data.columns import Columns
+from nanorl.data.messages import after_prompt, text_or_messages
+from nanorl.data.problems import Problem
 from nanorl.pretrained.tokenizer import Message, Prompt, as_answer
 from nanorl.support.console import UserError
-from nanorl.tasks.cells import lookup
-from nanorl.tasks.columns import Columns
-from nanorl.tasks.messages import after_prompt, text_or_messages
-from nanorl.tasks.problems import Problem
 
 OPENAI_COLUMNS = ("subreddit", "title", "post", "summary", "reference")
 TIE_COLUMNS = ("score_chosen", "score_rejected")

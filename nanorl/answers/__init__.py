@@ -1,0 +1,1 @@
+"""The answer check: whether a response gives the gold answer."""

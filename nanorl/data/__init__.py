@@ -1,0 +1,1 @@
+"""From files, or rows in Python, to problems."""
