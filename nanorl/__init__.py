@@ -5,6 +5,7 @@ README.md gives the reading order, and docs/python.md describes the names below.
 
 from nanorl.answers.check import is_correct
 from nanorl.collect import fill_batch
+from nanorl.drawing import Sampling
 from nanorl.env import Env, Step
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
@@ -17,11 +18,13 @@ from nanorl.report.comparison import compare
 from nanorl.report.metrics import step_metrics
 from nanorl.report.page import view
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.cli import command_line
 from nanorl.run.config import Config
-from nanorl.run.launch import train
 from nanorl.run.own_loop import make_source, task_rows, tiny_model
 from nanorl.run.policy import Policy, load
-from nanorl.sampler import Sampling, generate, play
+from nanorl.run.run import Run
+from nanorl.run.training import lr_factor, train
+from nanorl.sampler import generate, play
 from nanorl.storage.run_folder import read_metrics
 from nanorl.support.console import TrainingStopped, UserError
 from nanorl.support.version import __version__
@@ -39,6 +42,10 @@ __all__ = [
     "UserError",
     "TrainingStopped",
     "__version__",
+    # A copy of train.py
+    "command_line",
+    "Run",
+    "lr_factor",
     # A loop of your own
     "task_rows",
     "tiny_model",

@@ -1,7 +1,7 @@
 """Drawing one token, and the episode in progress that it is added to. sampler.py has the loops around this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 import torch
@@ -22,6 +22,9 @@ class Sampling:
     max_rows: int = 256  # rows in the KV cache at once
     workers: int = 8  # slow environments that step at once
     on_token: Callable[[Episode], None] | None = None  # for streaming
+
+    def greedy(self) -> "Sampling":
+        return replace(self, temperature=0)
 
 
 def draw(

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nanorl import checks
 from nanorl.engine import batching
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
@@ -25,7 +26,6 @@ from nanorl.lora import adapters_off
 from nanorl.losses import Algorithm, grpo, ppo
 from nanorl.model import Transformer
 from nanorl.rollouts import Rollouts, on_last_action
-from nanorl.support import checks
 from nanorl.support.clock import Clock
 
 
@@ -82,12 +82,29 @@ class Trainer:
     def __post_init__(self) -> None:
         self.hp = self.algorithm.with_defaults(self.hp)
 
+    @property
+    def learners(self) -> dict[str, Learner]:
+        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
+    def set_lr(self, factor: float) -> None:
+        """For a schedule: the next updates use this share of each learner's peak learning rate."""
+        for learner in self.learners.values():
+            learner.lr = learner.peak_lr * factor
+
+    def sampling_model(self) -> Transformer:
+        """The current policy, for `source.collect`. A sampler needs it whole, with any adapters merged in."""
+        if self.algorithm.source != "samples":
+            return self.policy.model
+        with self.clock("sample"):
+            return self.policy.unsharded()
+
     def step(self, batch: Rollouts) -> list[list[Update]]:
         """Learn from one scored batch. Returns the updates of each epoch."""
         self.steps += 1
         if not batch:
             return []
-        checks.trainer_fits(self, batch)
+        checks.models_fit(self.algorithm, self.hp, self.policy, self.reference, self.critic, self.teacher)
+        checks.batch_fits(self.algorithm, self.hp, batch)
         with self.clock("weigh"):
             batch = self.compute_advantages(replace(batch, step=self.steps))
             mini_batches = batch.split(self.hp.mini_batches)

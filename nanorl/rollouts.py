@@ -19,7 +19,7 @@ from nanorl.support.console import UserError
 
 @dataclass(eq=False)
 class Episode:
-    """One row, as plain lists, while it is being written."""
+    """One attempt at a problem, in plain lists. It becomes one row of a batch."""
 
     prompt: list[int]
     group: int = 0
@@ -27,9 +27,10 @@ class Episode:
     logp: list[float] = field(default_factory=list)  # one for each token of the completion
     finished: bool = False  # it reached its own end, and was not cut off by a limit
     told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
-    reward: float | None = None  # the sum of the environment's rewards, if it gave any
-    turn_rewards: dict[int, float] = field(default_factory=dict)  # its parts, by the position of each turn's last token
+    reward: float | None = None  # the sum of the environment's rewards. A task then sets the total, or NaN if none.
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by each turn's last position
     entropy: list[float] = field(default_factory=list)  # one for each action token, if the sampler has recorded it
+    log: dict[str, Any] = field(default_factory=dict)  # its line of samples.jsonl, which the metrics read too
 
     @property
     def acted(self) -> list[bool]:

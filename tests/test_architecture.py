@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nanorl
-from nanorl.run.algorithms import BUILT_IN
+from nanorl.losses.built_in import BUILT_IN
 from tests.rewards import odd_share
 from tests.support import ROOT
 
@@ -19,6 +19,21 @@ CORE = sorted(
     for path in [*LIBRARY.glob("*.py"), *LIBRARY.glob("losses/*.py")]
     if path.parent != LIBRARY or path.stem[0] != "_"
 )
+LAYOUT = [  # from the ground up: each line may import from itself, and from the lines before it
+    "support",
+    "model packing rollouts env drawing lora hyperparameters defaults losses",
+    "kernels engine",
+    "sampler logprobs learner checks collect loop",
+    "storage",
+    "pretrained",
+    "answers",
+    "data",
+    "tools",
+    "tasks",
+    "report",
+    "run",
+    "__init__ __main__",
+]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 READING_PATH = README.partition("## The reading path")[2].partition("\n## ")[0]
 
@@ -29,23 +44,46 @@ def file_of(module):
 
 
 def imports(path):
-    """The library's files that this one imports when it is loaded."""
-    found = set()
-    for node in ast.parse(path.read_text(encoding="utf-8")).body:
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "nanorl":
-            found |= {file_of(f"{node.module}.{alias.name}") or file_of(node.module) for alias in node.names}
-    return found
+    """The library's files that this one imports anywhere: at its top, inside a function, or for type checking."""
+    modules = []
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            modules += [name if file_of(name) else node.module for name in names]
+        elif isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+    return {file_of(module) for module in modules if module.split(".")[0] == "nanorl"}
 
 
-def test_imports_run_one_way_and_never_through_an_old_name():
+def level(path):
+    name = path.relative_to(LIBRARY).parts[0].removesuffix(".py")
+    return next(number for number, names in enumerate(LAYOUT) if name in names.split())
+
+
+def test_no_import_closes_a_circle_or_points_up_the_layout():
     graph = {path: imports(path) for path in LIBRARY.rglob("*.py")}
-    assert [path for path, imported in graph.items() if None in imported] == []
-    graphlib.TopologicalSorter(graph).prepare()  # it raises on a cycle
+    graphlib.TopologicalSorter(graph).prepare()  # it raises on a circle
+    assert [(path, other) for path in graph for other in graph[path] if level(other) > level(path)] == []
+
+
+def test_the_core_and_the_engine_import_no_library_for_text():
+    for path in [*CORE, *LIBRARY.glob("engine/*.py"), *LIBRARY.glob("kernels/*.py")]:
+        assert level(path) < level(LIBRARY / "pretrained")
+        assert not re.search(r"(import|from) (tokenizers|jinja2|chardet)", path.read_text(encoding="utf-8"))
+
+
+def loop_of(path):
+    (block,) = [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, ast.With)]
+    return [ast.unparse(statement).replace("nanorl.", "") for statement in block.body]
+
+
+def test_train_py_and_nanorl_train_have_the_same_loop():
+    assert loop_of(ROOT / "train.py") == loop_of(LIBRARY / "run" / "training.py")
 
 
 @pytest.mark.parametrize("path", CORE, ids=lambda path: path.name)
 def test_the_core_reads_no_flags_opens_no_files_and_prints_nothing(path):
-    assert {file.parent.name for file in imports(path)} <= {"nanorl", "losses", "engine", "support"}
     names = {node.id for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, ast.Name)}
     assert not names & {"print", "say", "note", "warn", "open", "Path", "os", "sys", "Future"}
 

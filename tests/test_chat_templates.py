@@ -10,12 +10,12 @@ import pytest
 import tokenizers
 import transformers
 import trl
+from nanorl.tasks.questions import encode
 
 from nanorl.data.problems import Problem
 from nanorl.data.reader import as_problems, numbered
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained, Tokenizer
-from nanorl.tasks.questions import encode
 from tests.support import SMOLLM, random_model
 
 QWEN = ["<|im_end|>", "<|im_start|>"]

@@ -9,9 +9,9 @@ import pytest
 
 import nanorl
 from nanorl import Config, Hyperparameters, Trainer, UserError
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.losses.dapo import DAPO
 from nanorl.losses.grpo import GRPO
-from nanorl.run.algorithms import BUILT_IN
 from nanorl.run.cli import main
 from nanorl.support.flags import parse_flags
 from tests.support import REWARDS, ROOT, flags, resume, train

@@ -9,14 +9,14 @@ from random import Random
 
 import pyarrow.parquet
 import pytest
+from nanorl.run.setup import prepare
+from nanorl.tasks.questions import encode
 
 from nanorl import UserError
 from nanorl.data.reader import read_problems
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained
-from nanorl.run.setup import prepare
 from nanorl.tasks.catalog import load_task
-from nanorl.tasks.questions import encode
 from tests.support import CASES, ROOT, random_model, write_rows
 
 LAYOUTS = ROOT / "data" / "layouts"

@@ -8,13 +8,13 @@ from random import Random
 from statistics import fmean, stdev
 
 import pytest
+from nanorl.run.setup import some_of
 
 from nanorl.collect import Attempt, Question
 from nanorl.data.problems import Problem
 from nanorl.report.headline import interval
 from nanorl.rollouts import Episode
 from nanorl.run.cli import main
-from nanorl.run.setup import some_of
 from nanorl.tasks.evaluation import majority_at_k, pass_at_k, summarise
 from tests.support import CASES, ROOT, flags, metrics, train, vowel_pairs
 

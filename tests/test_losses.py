@@ -10,8 +10,8 @@ from nanorl import Config, Hyperparameters, UserError
 from nanorl.collect import fill_batch
 from nanorl.loop import Update, weighted_loss, with_advantages
 from nanorl.losses import dapo, grpo, kl, ppo, reinforce
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.report import metrics
-from nanorl.run.algorithms import BUILT_IN
 from tests.support import RL_ALGORITHMS, batch_of
 
 HP = Hyperparameters()

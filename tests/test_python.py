@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import nanorl
 from nanorl import Config, Episode, Hyperparameters, Rollouts, Trainer, UserError, token_logprobs
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.losses.dapo import DAPO
 from nanorl.losses.grpo import GRPO
 from nanorl.losses.ppo import PPO
-from nanorl.run.algorithms import BUILT_IN
 from nanorl.run.cli import main
 from tests import rewards, tools
 from tests.support import (

@@ -4,11 +4,11 @@ from datetime import datetime
 import pytest
 import tokenizers
 import transformers
+from nanorl.tasks.questions import encode
 
 from nanorl.data.problems import Problem
 from nanorl.pretrained import Tokenizer
 from nanorl.support.console import UserError
-from nanorl.tasks.questions import encode
 from tests.support import random_model
 
 TEMPLATE = """{{- bos_token }}

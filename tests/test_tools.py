@@ -14,6 +14,8 @@ from unittest import mock
 import pytest
 import tokenizers
 import torch
+from nanorl.run.setup import prepare
+from nanorl.tasks.questions import encode
 
 from nanorl import Config, UserError, sampler
 from nanorl.collect import Collector, as_batch, demonstrations
@@ -25,11 +27,9 @@ from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
 from nanorl.rollouts import Rollouts
-from nanorl.run.setup import prepare
 from nanorl.sampler import Sampling
 from nanorl.support.user_code import import_file
 from nanorl.tasks.demonstrations import Imitation
-from nanorl.tasks.questions import encode
 from nanorl.tasks.scoring import Scorer, completion_of
 from nanorl.tools.calculator import calculator
 from nanorl.tools.functions import load_tools, schema

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from nanorl.run.steps import PATIENCE, lr_factor
 
 import nanorl
 from nanorl import Config, TrainingStopped, loop
@@ -13,7 +14,6 @@ from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
 from nanorl.run import hardware, models
 from nanorl.run.algorithms import load_algorithm
-from nanorl.run.steps import PATIENCE, lr_factor
 from nanorl.storage import checkpoints, run_folder
 from nanorl.support.files import read_json, write_tensors
 from tests.support import (

@@ -8,9 +8,9 @@ import pytest
 
 import nanorl
 from nanorl.losses import kl
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.report import logs, page
 from nanorl.report.findings import findings, with_steps
-from nanorl.run.algorithms import BUILT_IN
 from nanorl.run.cli import main
 from tests.games import Parity
 from tests.support import REWARDS, ROOT, metrics, samples, train, vowel_pairs, write_rows

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from nanorl.data.cells import parsed
-from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
+from nanorl.pretrained.chat import Message, Prompt, as_messages
 from nanorl.support.console import UserError, brief
 
 # A template may skip a role that it does not know, so every other name is refused.

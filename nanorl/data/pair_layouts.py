@@ -8,7 +8,7 @@ from nanorl.data.cells import lookup
 from nanorl.data.columns import Columns
 from nanorl.data.messages import after_prompt, text_or_messages
 from nanorl.data.problems import Problem
-from nanorl.pretrained.tokenizer import Message, Prompt, as_answer
+from nanorl.pretrained.chat import Message, Prompt, as_answer
 from nanorl.support.console import UserError
 
 OPENAI_COLUMNS = ("subreddit", "title", "post", "summary", "reference")

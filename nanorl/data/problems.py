@@ -1,4 +1,4 @@
-"""A problem, and a task: problems to train on and problems held out."""
+"""A problem, and the split of problems into those to train on and those held out."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nanorl.pretrained.tokenizer import Message, Prompt, as_answer, as_messages
+from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,14 @@ class Problem:
         return self.origin or f"the prompt {self.prompt!r:.80}"
 
 
+FROM_A_SEED = Problem("", origin="the environment")  # without data, the seed alone makes each problem
+
+
 @dataclass(frozen=True)
-class Task:
+class Split:
     train: list[Problem]
     held_out: list[Problem]
+    is_the_users: bool = False  # the user has said which are held out
 
 
 def without_address(value: Any) -> str:
@@ -56,16 +60,16 @@ def without_address(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(value))
 
 
-def hold_out(problems: Sequence[Problem], keys: Sequence[str], held_out_keys: Collection[str]) -> Task:
+def hold_out(problems: Sequence[Problem], keys: Sequence[str], held_out_keys: Collection[str]) -> Split:
     """Split by each problem's key, so that the problems of one key are all on one side.
 
     A saved run only resumes on the same split, so each caller's choice of keys must never change.
     """
-    task = Task([], [])
+    split = Split([], [])
     for problem, key in zip(problems, keys, strict=True):
-        side = task.held_out if key in held_out_keys else task.train
+        side = split.held_out if key in held_out_keys else split.train
         side.append(problem)
-    return task
+    return split
 
 
 def tenth_by_hash(keys: Sequence[str]) -> set[str]:

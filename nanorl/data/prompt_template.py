@@ -6,7 +6,7 @@ from typing import Any
 
 from nanorl.data.cells import lookup, plain_name
 from nanorl.data.messages import last_question
-from nanorl.pretrained.tokenizer import Prompt, as_messages
+from nanorl.pretrained.chat import Prompt, as_messages
 from nanorl.support.console import UserError, brief, warn
 
 _DOUBLED_BRACE = r"\{\{|\}\}"

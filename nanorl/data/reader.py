@@ -15,7 +15,7 @@ from nanorl.data.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, p
 from nanorl.data.problems import Problem
 from nanorl.data.rows import read_rows
 from nanorl.data.settings import TaskSettings
-from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
+from nanorl.pretrained.chat import Message, Prompt, as_messages
 from nanorl.support.console import UserError, note, warn
 
 

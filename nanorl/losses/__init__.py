@@ -6,15 +6,18 @@ bradley_terry.py and dpo.py learn from pairs, and distill.py learns from a teach
 Every objective is sum(weight * token_loss), so an algorithm is three functions, and a list of what it needs.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
+from nanorl.defaults import settle
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.rollouts import Rollouts
-from nanorl.support import declarations
+from nanorl.support.console import UserError, brief
+from nanorl.support.settings import defaults_of
 
 _TokenLoss = TypeVar("_TokenLoss", bound=Callable[[Tensor, Rollouts, Hyperparameters], Tensor])
 
@@ -49,11 +52,19 @@ class Algorithm:
     settings: Mapping[str, Any] = field(default_factory=dict)  # its own, with their defaults. Read as hp.set[NAME].
 
     def __post_init__(self) -> None:
-        vars(self)["source"] = declarations.source_of(self)  # it checks the one that `replace` has passed on
+        if self.source not in ("samples", "demonstrations", "pairs"):
+            raise UserError(f"an Algorithm's source is samples, demonstrations or pairs, not {brief(self.source)}.")
 
     def with_defaults(self, hp: Hyperparameters) -> Hyperparameters:
         """`hp`, with this algorithm's default for each setting that the user did not give."""
-        return declarations.with_defaults(self, hp)
+        names = defaults_of(Hyperparameters)  # an algorithm also has defaults for a run, such as `lr`
+        layers = [{name: layer[name] for name in layer if name in names} for layer in (self.defaults, hp._settled())]
+        values = settle(Hyperparameters, layers, self.settings, self.source)
+        if self.source != "samples":  # there is no sampler, so nothing to match and nothing to correct for
+            values |= {"temperature": 1.0, "importance_cap": 0.0, "group_size": 2 if self.source == "pairs" else 1}
+        completed = copy.copy(hp)  # `replace` would count the defaults as given
+        vars(completed).update(values)
+        return completed
 
     @property
     def keeps_groups_whole(self) -> bool:

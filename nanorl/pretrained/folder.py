@@ -15,7 +15,7 @@ from nanorl.engine.placement import Weights, build
 from nanorl.model import Transformer
 from nanorl.pretrained import hub, layout
 from nanorl.pretrained.adapter import NOTES, Adapter
-from nanorl.pretrained.tokenizer import Tokenizer
+from nanorl.pretrained.chat import Chat
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json, replacing, write_json, write_tensors
 
@@ -90,8 +90,8 @@ class Pretrained:
         return shapes
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.tokenizer_folder, model_folder=self.folder)
+    def tokenizer(self) -> Chat:
+        return Chat.read(self.tokenizer_folder, model_folder=self.folder)
 
     def load(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Transformer:
         return build(self.arch, self.weight, torch.device(device), dtype)

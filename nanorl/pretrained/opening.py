@@ -11,7 +11,7 @@ from nanorl.lora import LoRA
 from nanorl.pretrained import adapter, hub
 from nanorl.pretrained.adapter import Adapter
 from nanorl.pretrained.folder import Pretrained
-from nanorl.storage import checkpoints
+from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import UserError, warn
 from nanorl.support.files import read_json
 
@@ -62,23 +62,24 @@ def _open_adapter(folder: Path) -> Pretrained:
 def _open_checkpoint(folder: Path) -> Pretrained:
     """A checkpoint holds only what trains. The rest, such as the tokenizer, comes from the run that it belongs to."""
     run = folder.parent.parent
-    record = read_json(run / "config.json") if (run / "config.json").is_file() else {}
-    if "settings" not in record:
+    if not (run / "config.json").is_file() or "settings" not in read_json(run / "config.json"):
         raise UserError(f"{folder} is a checkpoint, and needs the run folder that it was saved in. Put it back there.")
     damage = checkpoints.damage(folder)
     if damage:
         raise UserError(f"the checkpoint {folder} is damaged: {damage}. Use another, or restore it from a copy.")
+    record = run_folder.saved_config(run)
     settings = record["settings"]
     names = [name.removeprefix("policy/") for name in checkpoints.names(folder) if re.fullmatch("policy/[^/]+", name)]
     weight = functools.partial(_policy_weight, folder, checkpoints.read_state(folder))
 
     base = _base_of(run, record)
     if "head.weight" in names and len(weight("head.weight")) == 1:  # a reward model
-        if "raw_text" not in record and not base.arch.scalar_head:
+        if record["raw_text"] is None and not base.arch.scalar_head:  # only reading the data again can tell
             raise UserError(f"an older nanorl began {run}. Finish it with --resume, and then its checkpoints open.")
         # The mean score is only measured at the end of a run, so a checkpoint's scores are not shifted.
-        base = base.as_classifier(score_shift=0.0, raw_text=record.get("raw_text", base.raw))
-    if not settings.get("lora_rank"):
+        raw = base.raw if record["raw_text"] is None else record["raw_text"]
+        base = base.as_classifier(score_shift=0.0, raw_text=raw)
+    if not settings["lora_rank"]:
         return base.with_weights(weight)
     lora = LoRA(settings["lora_rank"], settings["lora_alpha"])
     return base.with_adapter(Adapter.of(base.arch, lora, {name: weight(name) for name in names}))
@@ -94,7 +95,7 @@ def _policy_weight(checkpoint: Path, state: dict[str, Any], name: str) -> Tensor
 
 def _base_of(run: Path, record: dict[str, Any]) -> Pretrained:
     """Adapters need the very model that the run began with. Whole weights only need its config and its tokenizer."""
-    has_adapters = record["settings"].get("lora_rank")
+    has_adapters = record["settings"]["lora_rank"]
     for copy in ["start"] if has_adapters else ["model", "start"]:
         if (run / copy).is_dir():
             return Pretrained(run / copy, may_score=True)

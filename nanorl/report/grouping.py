@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.report.logs import Log, short_names
-from nanorl.run.config import Config
-from nanorl.run.saved_settings import FREE_ON_RESUME
-from nanorl.storage.run_folder import saved_config
+from nanorl.storage import upgrade
+from nanorl.storage.run_folder import FREE_ON_RESUME, saved_config
 from nanorl.support.console import UserError
-from nanorl.support.settings import defaults_of
 
 # These change how a run is computed or watched. What it learns stays the same, up to rounding.
 _IGNORED = {"seed", *FREE_ON_RESUME} - {"steps", "token_budget", "dtype", "reward_input"}
@@ -33,8 +31,8 @@ def by_setting(logs: Sequence[Log]) -> dict[str, list[Log]]:
 
 def setting_of(config: dict[str, Any], folder: Path) -> Setting:
     """All that decides a run's result, except its seed. `config` is its config.json."""
-    values = defaults_of(Config) | config["settings"]  # an older run lacks the newer settings
-    setting = {name: value for name, value in values.items() if name not in _IGNORED}
+    config = upgrade.config(config)
+    setting = {name: value for name, value in config["settings"].items() if name not in _IGNORED}
     setting |= {f"set.{name}": value for name, value in setting.pop("set").items()}
     setting["algo"] = Path(setting["algo"]).name  # a file counts by its content, wherever it lies
     setting["code"] = _code_checksum(config, folder)
@@ -49,7 +47,7 @@ def setting_of(config: dict[str, Any], folder: Path) -> Setting:
 
 def _code_checksum(config: dict[str, Any], folder: Path) -> str | None:
     """Of the user's algorithm, rewards, tools and environment."""
-    files = sorted(digest for path, digest in config.get("checksums", {}).items() if path.endswith(".py"))
+    files = sorted(digest for path, digest in config["checksums"].items() if path.endswith(".py"))
     sources = [path.read_bytes() for path in sorted(folder.glob("algorithm*.py"))]
     return _checksum([files, sources]) if files or sources else None
 

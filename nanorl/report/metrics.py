@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl.collect import Attempt
 from nanorl.engine import parallel
 from nanorl.engine.batching import balance, learning_rows
 from nanorl.hyperparameters import Hyperparameters
@@ -19,8 +18,9 @@ from nanorl.losses.bradley_terry import margins
 from nanorl.losses.reinforce import tied
 from nanorl.model import Architecture
 from nanorl.packing import Packing
-from nanorl.rollouts import Rollouts
+from nanorl.rollouts import Episode, Rollouts
 from nanorl.support.console import UserError, brief
+from nanorl.tasks.envs import turn_count
 from nanorl.tasks.evaluation import of_environments
 
 
@@ -88,9 +88,9 @@ def batch_of(updates: list[Update]) -> Rollouts:
     return Rollouts.join([update.batch for update in updates])
 
 
-def tied_groups(attempts: Sequence[Attempt], group_size: int) -> list[Sequence[Attempt]]:
-    groups = [attempts[start : start + group_size] for start in range(0, len(attempts), group_size)]
-    scores = [[attempt.score for attempt in group] for group in groups]
+def tied_groups(episodes: Sequence[Episode], group_size: int) -> list[Sequence[Episode]]:
+    groups = [episodes[start : start + group_size] for start in range(0, len(episodes), group_size)]
+    scores = [[episode.reward for episode in group] for group in groups]
     return [group for group, is_tied in zip(groups, are_tied(scores), strict=True) if is_tied]
 
 
@@ -100,40 +100,39 @@ def are_tied(groups: list[list[float | None]]) -> list[bool]:
     return tied(torch.tensor(scores, dtype=torch.float32, device="cpu")).tolist() if groups else []
 
 
-def of_samples(attempts: Sequence[Attempt], epochs: list[list[Update]], hp: Hyperparameters) -> dict[str, Any]:
-    """Over all that was sampled, dropped groups too: a filter must not flatter the reward."""
-    groups = len(attempts) // hp.group_size
+def of_samples(episodes: Sequence[Episode], batch: Rollouts, hp: Hyperparameters) -> dict[str, Any]:
+    """Over all that was sampled, and not only what `batch` has kept: a filter must not flatter the reward."""
+    logs, groups = [episode.log for episode in episodes], len(episodes) // hp.group_size
     row: dict[str, Any] = {
-        "tied_groups": len(tied_groups(attempts, hp.group_size)) / groups,
-        "groups_dropped": groups - (batch_of(epochs[0]).groups if epochs else 0),
-        "unscored": _mean(attempt.score is None for attempt in attempts),
-        "length": _mean(attempt.episode.action_count for attempt in attempts),
-        "length/finished": _mean(a.episode.action_count for a in attempts if a.episode.finished),
-        "truncated": _mean(not attempt.episode.finished for attempt in attempts),
+        "tied_groups": len(tied_groups(episodes, hp.group_size)) / groups,
+        "groups_dropped": groups - batch.groups,
+        "unscored": _mean(log["reward"] is None for log in logs),
+        "length": _mean(episode.action_count for episode in episodes),
+        "length/finished": _mean(episode.action_count for episode in episodes if episode.finished),
+        "truncated": _mean(not episode.finished for episode in episodes),
     }
-    if not attempts[0].rewards:  # as in distillation
+    if not logs[0]["rewards"]:  # as in distillation
         del row["tied_groups"], row["unscored"]
-    if attempts[0].record and attempts[0].record.turns is not None:  # an environment may cut an episode off itself
-        episodes = [attempt.episode for attempt in attempts]
+    if "turns" in logs[0]:  # a game may cut an episode off itself
         row["out_of_tokens"] = _mean(not e.finished and len(e.completion) >= hp.max_new_tokens for e in episodes)
-    if attempts[0].calls is not None:
-        calls = [attempt.calls or [] for attempt in attempts]
+    if "calls" in logs[0]:
         row |= {
-            "tools/used": _mean(map(bool, calls)),
-            "tools/turns": _mean(attempt.turns for attempt in attempts),
-            "tools/calls": _mean(map(len, calls)),
-            "tools/errors": _mean(sum(call.failed for call in each) for each in calls),
-            "tools/tokens": _mean(len(attempt.episode.told) for attempt in attempts),
-            "time/tools": sum(call.seconds for each in calls for call in each),
+            "tools/used": _mean(bool(log["calls"]) for log in logs),
+            "tools/turns": _mean(map(turn_count, logs)),
+            "tools/calls": _mean(len(log["calls"]) for log in logs),
+            "tools/errors": _mean(sum(call["failed"] for call in log["calls"]) for log in logs),
+            "tools/tokens": _mean(len(episode.told) for episode in episodes),
+            "time/tools": sum(log["time/tools"] for log in logs),
         }
-    series = {"reward": [attempt.score for attempt in attempts]}
-    series |= {f"rewards/{name}": [attempt.rewards[name] for attempt in attempts] for name in attempts[0].rewards}
+    series = {"reward": [log["reward"] for log in logs]}
+    series |= {f"rewards/{name}": [log["rewards"][name] for log in logs] for name in logs[0]["rewards"]}
     for name, values in series.items():
         known = [value for value in values if value is not None]
         row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
-    for name in sorted({name for attempt in attempts for name in attempt.logged}):
-        row[f"logged/{name}"] = _mean(attempt.logged.get(name) for attempt in attempts)
-    return row | of_environments(attempts)
+    logged = [log.get("logged", {}) for log in logs]
+    for name in sorted({name for each in logged for name in each}):
+        row[f"logged/{name}"] = _mean(each.get(name) for each in logged)
+    return row | of_environments(logs)
 
 
 def of_policy(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
@@ -215,7 +214,7 @@ def of_updates(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparame
 
 def of_speed(
     row: dict[str, Any],
-    attempts: Sequence[Attempt],
+    episodes: Sequence[Episode],
     epochs: list[list[Update]],
     arch: Architecture,
     peak_flops: float | None,
@@ -223,7 +222,7 @@ def of_speed(
     lora: bool = False,
 ) -> dict[str, float]:
     ranks = parallel.size()
-    tokens = sum(len(attempt.episode.prompt) + len(attempt.episode.completion) for attempt in attempts)
+    tokens = sum(len(episode.prompt) + len(episode.completion) for episode in episodes)
     figures = {"speed/tokens_per_second_per_device": tokens / row["time/step"] / ranks}
     known = [peak for peak in peak_memories if peak]
     if known:

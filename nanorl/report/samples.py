@@ -7,88 +7,55 @@ from typing import Any
 
 from torch import Tensor
 
-from nanorl.collect import Attempt
 from nanorl.loop import Trainer, Update
 from nanorl.losses import kl
 from nanorl.losses.bradley_terry import margins
-from nanorl.pretrained import Tokenizer
+from nanorl.pretrained import Chat
 from nanorl.report.metrics import batch_of, pair_scores
 from nanorl.rollouts import Episode, Rollouts
-from nanorl.tasks.hosting import Record
-from nanorl.tools.functions import Call
 
 WATCHED = 8  # the held-out problems whose answers are saved token by token
 Line = dict[str, Any]
 
 
-def sample_rows(attempts: Sequence[Attempt], step: int, split: str) -> list[Line]:
-    return [
-        {
-            "step": step,
-            "split": split,
-            "group": attempt.episode.group,
-            "prompt": attempt.prompt,
-            "completion": attempt.text,
-            "finished": attempt.episode.finished,
-            "gold": attempt.question.problem.answer,
-            "reward": attempt.score,
-            "rewards": attempt.rewards,
-            **({"calls": [_call_row(call) for call in attempt.calls]} if attempt.calls else {}),
-            **(_record_row(attempt.record) if attempt.record else {}),
-            **({"extras": attempt.extras} if attempt.extras else {}),
-        }
-        for attempt in attempts
-    ]
+def sample_rows(episodes: Sequence[Episode], step: int, split: str) -> list[Line]:
+    lines = [{"step": step, "split": split, "group": episode.group} | episode.log for episode in episodes]
+    for line in lines:
+        line.pop("time/tools", None)  # two equal runs write equal files
+    return lines
 
 
-def _call_row(call: Call) -> Line:
-    return {name: getattr(call, name) for name in ("turn", "name", "arguments", "result", "failed")}
-
-
-def _record_row(record: Record) -> Line:
-    if record.turns is None:
-        return {"seed": record.seed}
-    return {"seed": record.seed, "turns": [turn._asdict() for turn in record.turns], "info": record.info}
-
-
-def group_rows(group: Sequence[Attempt], step: int, epochs: list[list[Update]]) -> list[Line]:
-    """Those for a training group, with each answer's mean advantage. A group that was dropped has none."""
-    return _with_advantages(group, step, _rows_of(group, epochs))
-
-
-def _with_advantages(group: Sequence[Attempt], step: int, rows: Rollouts | None) -> list[Line]:
+def _with_advantages(group: Sequence[Episode], step: int, rows: Rollouts | None) -> list[Line]:
     advantages: list[float | None] = [None] * len(group)
     if rows:
         advantages = _rounded(_row_means(rows.advantage, rows.mask).tolist())
     return [row | {"advantage": x} for row, x in zip(sample_rows(group, step, "train"), advantages, strict=True)]
 
 
-def of_evaluation(
-    attempts: Sequence[Attempt], step: int, trainer: Trainer, tokenizer: Tokenizer, everything: bool
-) -> list[Line]:
-    lines = sample_rows(attempts, step, "eval")
+def of_evaluation(episodes: Sequence[Episode], step: int, trainer: Trainer, chat: Chat, everything: bool) -> list[Line]:
+    lines = sample_rows(episodes, step, "eval")
     if trainer.algorithm.source != "pairs":  # there, nothing was sampled
-        for line, attempt in zip(lines, attempts, strict=True):
-            if everything or attempt.episode.group < WATCHED:
-                line["tokens"] = _tokens(attempt.episode, tokenizer, {"logp": attempt.episode.logp})
+        for line, episode in zip(lines, episodes, strict=True):
+            if everything or episode.group < WATCHED:
+                line["tokens"] = _tokens(episode, chat, {"logp": episode.logp})
     return lines
 
 
 def of_training(
-    attempts: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer, tokenizer: Tokenizer, everything: bool
+    episodes: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer, chat: Chat, everything: bool
 ) -> list[Line]:
     """The step's first group, which is a fair sample, and the groups of its best and its worst rollout."""
-    groups = {number: list(group) for number, group in itertools.groupby(attempts, lambda a: a.episode.group)}
+    groups = {number: list(group) for number, group in itertools.groupby(episodes, lambda e: e.group)}
     if not everything:
-        chosen = {attempts[0].episode.group, *_extremes(_merits(attempts, epochs, trainer))}
+        chosen = {episodes[0].group, *_extremes(_merits(episodes, epochs, trainer))}
         groups = {number: group for number, group in groups.items() if number in chosen}
-    return [line for group in groups.values() for line in _group_lines(group, epochs, trainer, tokenizer)]
+    return [line for group in groups.values() for line in _group_lines(group, epochs, trainer, chat)]
 
 
-def _merits(attempts: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer) -> list[tuple[int, float]]:
+def _merits(episodes: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer) -> list[tuple[int, float]]:
     """Each rollout's group, and how good the rollout is. Without a reward, that is how well the model fits it."""
-    scored = [(attempt.episode.group, attempt.score) for attempt in attempts if attempt.score is not None]
-    if not epochs or (scored and trainer.algorithm.source == "samples"):
+    scored = [(episode.group, episode.log["reward"]) for episode in episodes if episode.log["reward"] is not None]
+    if scored or not epochs:
         return scored
     batch = batch_of(epochs[0])
     if trainer.algorithm.source == "pairs":
@@ -112,35 +79,33 @@ def _extremes(merits: list[tuple[int, float]]) -> list[int]:
     return [best, worst]
 
 
-def _rows_of(group: Sequence[Attempt], epochs: list[list[Update]]) -> Rollouts | None:
+def _rows_of(group: Sequence[Episode], epochs: list[list[Update]]) -> Rollouts | None:
     for update in epochs[0] if epochs else []:
-        is_ours = update.batch.group == group[0].episode.group
+        is_ours = update.batch.group == group[0].group
         if is_ours.any():
             return update.batch[is_ours]
     return None
 
 
-def _group_lines(
-    group: Sequence[Attempt], epochs: list[list[Update]], trainer: Trainer, tokenizer: Tokenizer
-) -> list[Line]:
+def _group_lines(group: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer, chat: Chat) -> list[Line]:
     rows = _rows_of(group, epochs)
     lines = _with_advantages(group, trainer.steps, rows)
     is_sampled = trainer.algorithm.source == "samples"
-    if not is_sampled:  # text from the data has only placeholders for these two
-        lines = [line | {"reward": None, "advantage": None} for line in lines]
+    if not is_sampled:  # text from the data has only a placeholder for it
+        lines = [line | {"advantage": None} for line in lines]
     if rows is None:  # a dropped group never reached the trainer, so it has only what the sampler knows
-        for line, attempt in zip(lines, group, strict=True):
-            known = {"logp": attempt.episode.logp} if is_sampled else {}
-            line |= {"in_loss": False, "tokens": _tokens(attempt.episode, tokenizer, known)}
+        for line, episode in zip(lines, group, strict=True):
+            known = {"logp": episode.logp} if is_sampled else {}
+            line |= {"in_loss": False, "tokens": _tokens(episode, chat, known)}
         return lines
 
     per_token = {name: values.tolist() for name, values in _per_token(rows, trainer).items()}
     per_row = {name: _rounded(values.tolist()) for name, values in _per_row(rows, trainer).items()}
-    for row, (line, attempt, ignored) in enumerate(zip(lines, group, rows.ignored.tolist(), strict=True)):
-        start = len(attempt.episode.prompt)
+    for row, (line, episode, ignored) in enumerate(zip(lines, group, rows.ignored.tolist(), strict=True)):
+        start = len(episode.prompt)
         columns = {name: values[row][start:] for name, values in per_token.items()}
         line |= {name: values[row] for name, values in per_row.items()}
-        line |= {"in_loss": not ignored, "tokens": _tokens(attempt.episode, tokenizer, columns)}
+        line |= {"in_loss": not ignored, "tokens": _tokens(episode, chat, columns)}
     return lines
 
 
@@ -165,10 +130,10 @@ def _per_row(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows] e
     return {"shaping": (rows.reward - rows.placed_score()).sum(-1)}
 
 
-def _tokens(episode: Episode, tokenizer: Tokenizer, numbers: dict[str, list[float]]) -> dict[str, list[Any]]:
+def _tokens(episode: Episode, chat: Chat, numbers: dict[str, list[float]]) -> dict[str, list[Any]]:
     """One list for each property, with an entry for each token of the completion. An observation has no numbers."""
     acted = episode.acted
-    tokens: dict[str, list[Any]] = {"text": tokenizer.pieces(episode.completion), "acted": list(map(int, acted))}
+    tokens: dict[str, list[Any]] = {"text": chat.pieces(episode.completion), "acted": list(map(int, acted))}
     for name, values in numbers.items():
         tokens[name] = _rounded(x if is_action else None for x, is_action in zip(values, acted, strict=False))
     if episode.turn_rewards:

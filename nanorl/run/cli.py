@@ -5,14 +5,16 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from nanorl.report.command import ReportConfig, report
 from nanorl.run.config import Config
-from nanorl.run.launch import train
+from nanorl.run.dry_run import dry_run
 from nanorl.run.sample import SampleConfig, sample
+from nanorl.run.training import train
 from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, brief, printable
 from nanorl.support.flags import parse_flags
@@ -28,27 +30,34 @@ _MAIN_FLAGS = (
     *("micro_batch_tokens", "dtype", "device", "out", "save_every", "eval_every", "resume", "dry_run"),
 )
 _SECONDS_TO_EXIT = 5
+_ENDINGS = (UserError, TrainingStopped, KeyboardInterrupt, BrokenPipeError)  # they need no traceback
+
+
+@contextmanager
+def command_line() -> Iterator[Config]:
+    """For train.py: the Config that the script's flags give. In the block, a known error ends it with a message."""
+    _escape_what_the_terminal_lacks()
+    try:
+        config = _train_config(sys.argv[1:])
+        if config.dry_run:
+            dry_run(config)
+            sys.exit(0)
+        yield config
+    except _ENDINGS as ending:
+        _exit(_explain(ending))
 
 
 def main_and_exit(argv: Sequence[str] | None = None) -> NoReturn:
-    """After a failure or a stop, the process ends even if a thread or a worker of the user's code is still hanging."""
-    status = main(argv)
-    if status:
-        deadline = threading.Timer(_SECONDS_TO_EXIT, signals.end_process, [status])
-        deadline.daemon = True
-        deadline.start()
-    sys.exit(status)
+    _exit(main(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a user's mistake, 1 for a run that could not go on."""
+    """Returns the exit status."""
     command, *flags = (sys.argv[1:] if argv is None else argv) or [""]
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a model may say what the terminal's encoding cannot
-            stream.reconfigure(errors="backslashreplace")
+    _escape_what_the_terminal_lacks()
     try:
         if command == "train":
-            train(Config(**parse_flags(Config, flags, program="nanorl train", first=_MAIN_FLAGS)))
+            train(_train_config(flags))
         elif command == "sample":
             sample(SampleConfig(**parse_flags(SampleConfig, flags, program="nanorl sample", positional="prompt")))
         elif command == "report":
@@ -57,14 +66,39 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"nanorl {__version__}" if command == "--version" else _USAGE)
         else:
             raise UserError(f"expected train, sample or report, not {brief(command)}.\n{_USAGE}")
-    except UserError as error:
-        return _fail(f"error: {error}", 2)
-    except TrainingStopped as stop:
-        return _fail(str(stop), stop.status)
-    except KeyboardInterrupt:
+    except _ENDINGS as ending:
+        return _explain(ending)
+    return 0
+
+
+def _train_config(flags: Sequence[str]) -> Config:
+    return Config(**parse_flags(Config, flags, program="nanorl train", first=_MAIN_FLAGS))
+
+
+def _escape_what_the_terminal_lacks() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a model may say what the terminal's encoding cannot
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _exit(status: int) -> NoReturn:
+    """After a failure or a stop, the process ends even if a thread or a worker of the user's code is still hanging."""
+    if status:
+        deadline = threading.Timer(_SECONDS_TO_EXIT, signals.end_process, [status])
+        deadline.daemon = True
+        deadline.start()
+    sys.exit(status)
+
+
+def _explain(ending: BaseException) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 for a run that could not go on."""
+    if isinstance(ending, UserError):
+        return _fail(f"error: {ending}", 2)
+    if isinstance(ending, TrainingStopped):
+        return _fail(str(ending), ending.status)
+    if isinstance(ending, KeyboardInterrupt):
         return _fail("stopped by Ctrl-C.", 130)
-    except BrokenPipeError:  # as in `nanorl sample ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # a broken pipe, as in `nanorl sample ... | head`
     return 0
 
 

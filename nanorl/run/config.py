@@ -6,18 +6,20 @@ from typing import Any, Literal
 
 from nanorl.data.python_rows import Data, path_or_rows
 from nanorl.data.settings import TaskSettings
+from nanorl.defaults import settle
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.lora import LoRA
 from nanorl.losses import Algorithm
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.run import tiny
-from nanorl.run.algorithms import BUILT_IN, load_algorithm, name_or_algorithm, unused_settings
+from nanorl.run.algorithms import load_algorithm, name_or_algorithm, unused_settings
 from nanorl.run.hardware import Dtype
 from nanorl.run.paths import with_full_paths
 from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described, resumed
 from nanorl.support.console import UserError, flag
 from nanorl.support.given import chosen_among, given, remember
-from nanorl.support.settings import checked, declared_settings, defaults_of, path_text, setting
+from nanorl.support.settings import checked, defaults_of, path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.rewards import RewardSpec, reward_specs
 from nanorl.tools.functions import tool_class
@@ -42,7 +44,7 @@ class Config(TaskSettings, Hyperparameters):
         path_text,
     )
     task: str | None = setting(
-        None, f"a built-in task: {', '.join(catalog.DEFAULTS)}; without --data, addition", path_text
+        None, f"a built-in task: {', '.join(catalog.TASKS)}; without --data, addition", path_text
     )
     data: Data | None = setting(
         None,
@@ -115,13 +117,14 @@ class Config(TaskSettings, Hyperparameters):
         # Under dataclasses.replace, `settings` also holds the old Config's defaults. They must not count as chosen.
         chosen = with_full_paths(checked(Config, chosen_among(settings)), Path.cwd())
         if chosen.get("resume"):
-            values, chosen = resumed(Config, chosen)
+            saved, chosen = resumed(Config, chosen)
+            algorithm = load_algorithm(saved["algo"])
+            values = settle(Config, [saved], algorithm.settings, algorithm.source)
         else:
             values = _with_defaults(chosen)
-        values["set"] = declared_settings(load_algorithm(values["algo"]).settings, values["set"])
         vars(self).update(values)
         remember(self, chosen)
-        self._check_together()
+        self._check_flags_have_a_use()
 
     def hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(**{field.name: getattr(self, field.name) for field in fields(Hyperparameters)})
@@ -129,10 +132,9 @@ class Config(TaskSettings, Hyperparameters):
     def _settled(self) -> dict[str, Any]:
         return values_of(self)
 
-    def _check_together(self) -> None:
+    def _check_flags_have_a_use(self) -> None:
         algorithm = load_algorithm(self.algo)
         algo = f"--algo {described(self.algo)}"
-        self._check_kl()
         if algorithm.teacher and not self.teacher:
             raise UserError(f"{algo} learns from a teacher. Give --teacher a hub name or a model's folder.")
         if self.teacher and not algorithm.teacher:
@@ -143,18 +145,11 @@ class Config(TaskSettings, Hyperparameters):
             raise UserError(f"{algo} has no reward for a KL term to go in. Use --kl-in loss.")
         elif self.importance_cap and "importance_cap" in given(self) and not (self.resume or algorithm.scalar_head):
             raise UserError(f"{algo} samples nothing, so it has no use for --importance-cap.")
-        if algorithm.source == "pairs" and not self.data and self.task not in catalog.PREFERENCES:
+        if algorithm.source == "pairs" and not self.data and not catalog.entry(self.task).preferences:
             raise UserError(f"{algo} learns from pairs. Give --data a file with chosen and rejected columns.")
         if self.lora_alpha != LoRA.alpha and not self.lora_rank and "lora_alpha" in given(self):
             raise UserError("--lora-alpha does nothing without --lora-rank. Add --lora-rank 8, or leave it out.")
-        if 0 < self.dual_clip <= 1:
-            raise UserError("--dual-clip must be above 1, or 0 for off.")
-        if 0 < self.importance_cap < 1:
-            raise UserError("--importance-cap must be at least 1, or 0 for off.")
         defaults = defaults_of(Config)
-        for name in ("importance_level", "importance_mode"):
-            if getattr(self, name) != defaults[name] and not algorithm.with_defaults(self).importance_cap:
-                raise UserError(f"{flag(name)} needs an algorithm that samples, and an --importance-cap above 0.")
         for name in unused_settings(self.algo):
             if getattr(self, name) != defaults[name]:
                 users = [other for other in BUILT_IN if name not in unused_settings(other)]
@@ -165,23 +160,7 @@ class Config(TaskSettings, Hyperparameters):
             raise UserError(f"{algo} compares the answers to one prompt, so it needs a --group-size of at least 2.")
         if "best_k" in algorithm.defaults and self.best_k >= self.group_size:
             raise UserError("--best-k must be below --group-size, or nothing is rejected.")
-        if self.task in catalog.PREFERENCES and not (self.reward or algorithm.teacher):
-            raise UserError(f"--task {self.task} {catalog.NEEDS_A_REWARD_MODEL}")
-
-    def _check_kl(self) -> None:
-        in_loss = self.kl_coef and self.kl_in == "loss"
-        if in_loss and self.kl_estimator == "k1":
-            raise UserError(
-                "k1 as a loss has an expected gradient of zero. Use --kl-estimator k2 or k3, or --kl-in reward."
-            )
-        if self.kl_target and (in_loss or not self.kl_coef):
-            raise UserError(
-                "--kl-target steers a penalty in the reward, so it needs --kl-in reward and a --kl-coef above 0."
-            )
-        if self.kl_target and self.kl_horizon < self.prompts_per_step * self.group_size:
-            raise UserError(
-                "--kl-horizon must be at least the completions of one step, or the coefficient jumps about."
-            )
+        catalog.check_has_reward(self.task, bool(self.reward or algorithm.teacher))
 
 
 def values_of(config: Config) -> dict[str, Any]:
@@ -194,18 +173,15 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     recipe = read_recipe(Config, chosen["recipe"], chosen) if chosen.get("recipe") else {}
     top = recipe | chosen
     top["set"] = recipe.get("set", {}) | chosen.get("set", {})
-    if top.get("env") == "guess":
-        top.setdefault("task", "guess")
+    if isinstance(top.get("env"), str) and top["env"] in catalog.TASKS:  # a built-in game
+        top.setdefault("task", top["env"])
     has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
     top["task"] = top.get("task") or (None if has_problems else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
 
-    values = defaults_of(Config)
-    values |= checked(Config, algorithm.defaults)
-    if not top.get("model"):
-        values |= tiny.defaults(algorithm, top["task"])
-    values |= catalog.defaults(top["task"])
-    values |= top
+    for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
+    layers = [algorithm.defaults, for_tiny_model, catalog.entry(top["task"]).defaults, top]
+    values = settle(Config, layers, algorithm.settings, algorithm.source)
     # A rate that the user did not give is meant for all the weights, unless it is that of a recipe for LoRA.
     for rate in ("lr", "critic_lr"):
         factor = _LORA_LR_FACTOR if values["lora_rank"] else 1

@@ -11,16 +11,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanorl.collect import Attempt
-from nanorl.pretrained.tokenizer import as_messages
+from nanorl.loop import Trainer, Update
+from nanorl.pretrained.chat import as_messages
 from nanorl.report import logs, page
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.machinery_rules import only_overflowed
 from nanorl.report.metrics import tied_groups
+from nanorl.rollouts import Episode
 from nanorl.run.config import Config
 from nanorl.support.console import in_notebook, printable, say, speaks, warn
 from nanorl.tasks.evaluation import by_problem
+from nanorl.tasks.scoring import last_turn
 
 # The figures on an evaluation's line, with their words and formats. The first that is there is the headline.
 _FIGURES = {
@@ -37,18 +39,17 @@ _FIGURES = {
 }
 
 
-def turn_by_turn(attempt: Attempt) -> str:
-    """An episode in the user's environment."""
-    assert attempt.record and attempt.record.turns is not None
-    lines = [f"seed {attempt.record.seed}"]
-    lines += [f"  environment: {message['content']}" for message in as_messages(attempt.prompt)]
-    for turn in attempt.record.turns:
-        lines.append(f"  model:       {turn.action}")
-        lines.append(f"  environment: {turn.observation}" + (f"  (reward {turn.reward:g})" if turn.reward else ""))
-    episode = attempt.episode
+def turn_by_turn(episode: Episode) -> str:
+    """An episode of a game."""
+    log = episode.log
+    lines = [f"seed {log['seed']}"]
+    lines += [f"  environment: {message['content']}" for message in as_messages(log["prompt"])]
+    for turn in log["turns"]:
+        reward = f"  (reward {turn['reward']:g})" if turn["reward"] else ""
+        lines += [f"  model:       {turn['action']}", f"  environment: {turn['observation']}{reward}"]
     if episode.acted[-1] and len(episode.completion) - 1 not in episode.turn_rewards:  # its turn never ended
-        lines.append(f"  model:       {attempt.last_turn}")
-    lines.append(f"  {'finished' if episode.finished else 'cut off'}, with a score of {attempt.score:g}")
+        lines.append(f"  model:       {last_turn(log)}")
+    lines.append(f"  {'finished' if episode.finished else 'cut off'}, with a score of {episode.reward:g}")
     return printable("\n".join(line.replace("\n", "\n" + 15 * " ") for line in lines))
 
 
@@ -70,9 +71,9 @@ def describe(figures: dict[str, float], prefix: str = "", by_check: bool = True)
     return ", ".join(parts) + aside
 
 
-def describe_size(attempts: Sequence[Attempt]) -> str:
+def describe_size(episodes: Sequence[Episode]) -> str:
     """Such as "4 problems with 8 samples each"."""
-    samples = [len(problem) for problem in by_problem(attempts)]
+    samples = [len(problem) for problem in by_problem(episodes)]
     problems = "1 problem" if len(samples) == 1 else f"{len(samples)} problems"
     if max(samples) == 1:
         return problems
@@ -90,11 +91,14 @@ class Display:
         self.bar = tqdm(total=config.steps, initial=step, unit="step", leave=False, file=stream, disable=hidden)
         self._log = logs.read(out) if speaks() else logs.Log("", [])
         self._by_check = check_is_a_reward(config.reward)
-        self._attempts: Sequence[Attempt] = []  # of the last step
+        self._episodes: Sequence[Episode] = []  # of the last step
         self._warned = {"skipped_steps"}  # each of those is reported as it happens
 
-    def step(self, row: dict[str, Any], attempts: Sequence[Attempt]) -> None:
-        self._attempts = attempts
+    def step(
+        self, row: dict[str, Any], episodes: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer
+    ) -> None:
+        self._episodes = episodes
+        _warn_of_skipped_critic_updates(row["step"], epochs, trainer)
         name = next((name for name in ("teacher_kl", "reward") if name in row), "loss")
         self.bar.set_postfix_str(f"{name} {row.get(name, math.nan):.3f}", refresh=False)
         with suppress(OSError):  # as in console.say
@@ -106,7 +110,7 @@ class Display:
             warn(
                 f"step {row['step']}: skipped {row['updates_skipped']} update(s) whose loss or gradient was not finite."
             )
-        scores = [attempt.rewards.get("model") for attempt in attempts if attempt.episode.finished]
+        scores = [episode.log["rewards"].get("model") for episode in episodes if episode.finished]
         judged = [score for score in scores if score is not None]
         mean = sum(judged) / len(judged) if judged else math.inf
         if mean < self.config.unfinished_score and row["truncated"] > 0.05:
@@ -118,26 +122,28 @@ class Display:
 
     def raise_alarms(self, row: dict[str, Any]) -> None:
         """Those of `nanorl report`, each once. The rules read the whole log, so a long run asks them less often."""
+        if self._log.steps and self._log.steps[-1]["step"] == row["step"]:  # it has now been evaluated
+            self._log.steps.pop()
         self._log.steps.append(row)
         if row["step"] % (1 + row["step"] // 50) == 0 or "eval/problems" in row:
             for alarm in (finding for finding in findings(self._log) if finding.level == "alarm"):
-                detail = f" {self.ties()}" if alarm.kind == "tied_groups" and self._attempts else ""
+                detail = f" {self.ties()}" if alarm.kind == "tied_groups" and self._episodes else ""
                 self._once(alarm.kind, f"step {row['step']}: {alarm.evidence}{detail} {alarm.advice}")
 
     def all_right(self) -> bool:
         """Whether the last step's answers are known to be right, by the user's own measure."""
-        return self._by_check and all(attempt.correct for attempt in self._attempts)
+        return self._by_check and all(episode.log.get("correct") for episode in self._episodes)
 
     def ties(self) -> str:
         size = self.config.group_size
-        tied = tied_groups(self._attempts, size)
-        said = f"In the last step {len(tied)} of {len(self._attempts) // size} groups had equal scores"
-        right = sum(all(attempt.correct for attempt in group) for group in tied)
-        wrong = sum(all(attempt.correct == 0 for attempt in group) for group in tied)
+        tied = tied_groups(self._episodes, size)
+        said = f"In the last step {len(tied)} of {len(self._episodes) // size} groups had equal scores"
+        right = sum(all(episode.log.get("correct") for episode in group) for group in tied)
+        wrong = sum(all(episode.log.get("correct") == 0 for episode in group) for group in tied)
         verdicts = f"{wrong} all wrong and {right} all right"
-        if self._by_check and any(attempt.correct is not None for attempt in self._attempts):
+        if self._by_check and any(episode.log.get("correct") is not None for episode in self._episodes):
             return f"{said}: {verdicts}."
-        scores = Counter(group[0].score for group in tied if group[0].score is not None)
+        scores = Counter(group[0].log["reward"] for group in tied if group[0].log["reward"] is not None)
         for score, count in scores.most_common(2):
             said += f", {count} with a reward of {score:g}"
         return f"{said}. The {NOT_A_REWARD} finds {verdicts}." if right or wrong else f"{said}."
@@ -147,23 +153,23 @@ class Display:
             self._warned.add(topic)
             warn(printable(message))
 
-    def evaluation(self, step: int, figures: dict[str, float], attempts: Sequence[Attempt], show_answers: bool) -> None:
+    def evaluation(self, step: int, figures: dict[str, float], episodes: Sequence[Episode], show_answers: bool) -> None:
         say(f"step {step}, held out: {describe(figures, 'eval/', self._by_check)}")
         if not show_answers:
             return
-        problems = by_problem(attempts)
-        rows = len(attempts) // self.config.eval_samples
+        problems = by_problem(episodes)
+        rows = len(episodes) // self.config.eval_samples
         if len(problems) < rows:
-            say(f"  some of the {rows} rows repeat, so that is {describe_size(attempts)}")
+            say(f"  some of the {rows} rows repeat, so that is {describe_size(episodes)}")
         if not self.config.quiet:
-            for attempt, *_ in problems[:6:2]:
-                asked = as_messages(attempt.prompt)[-1]["content"]
-                say(f"  {_short(asked)!r} -> {_short(attempt.text)!r}{self._mark(attempt)}")
+            for episode, *_ in problems[:6:2]:
+                asked = as_messages(episode.log["prompt"])[-1]["content"]
+                say(f"  {_short(asked)!r} -> {_short(episode.log['completion'])!r}{self._mark(episode)}")
 
-    def _mark(self, attempt: Attempt) -> str:
-        if self._by_check and attempt.correct is not None:
-            return "  (right)" if attempt.correct else f"  (wrong: {attempt.question.problem.answer!r:.40})"
-        return "" if attempt.score is None else f"  (reward {attempt.score:.3g})"
+    def _mark(self, episode: Episode) -> str:
+        if self._by_check and episode.log.get("correct") is not None:
+            return "  (right)" if episode.log.get("correct") else f"  (wrong: {episode.log['gold']!r:.40})"
+        return "" if episode.log["reward"] is None else f"  (reward {episode.reward:.3g})"
 
     def finish(self, out: Path, best_step: int | None = None) -> None:
         if best_step is not None:
@@ -174,6 +180,15 @@ class Display:
         if in_notebook() and speaks() and not self.config.quiet:
             importlib.import_module("IPython.display").display(page.Page([self._log]))
         say(f"done. The curves are in {out / 'curves.png'}, and the model in {out / 'model'}")
+
+
+def _warn_of_skipped_critic_updates(step: int, epochs: list[list[Update]], trainer: Trainer) -> None:
+    skipped = [update for epoch in epochs for update in epoch if not math.isfinite(update.value_grad_norm or 0.0)]
+    scale = trainer.critic.loss_scale if trainer.critic else None
+    if skipped and scale and scale.value > 1 and all(math.isfinite(u.value_loss or 0.0) for u in skipped):
+        say(f"step {step}: float16 overflowed in the critic, whose loss scale is now {scale.value:g}.")
+    elif skipped:
+        warn(f"step {step}: the critic skipped {len(skipped)} update(s) that were not finite.")
 
 
 def _short(text: str) -> str:

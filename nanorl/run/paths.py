@@ -1,50 +1,61 @@
-"""The paths among a run's settings are saved in full, so that it can be resumed from any folder."""
+"""The paths among a run's settings. They are saved in full, so that the run can be resumed from any folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nanorl.data.python_rows import paths_of
+from nanorl.report.headline import source_and_weight
 from nanorl.support.settings import Texts
-from nanorl.tasks import rewards
+from nanorl.tasks.built_in_rewards import BUILT_IN
+
+_MODELS = ("model", "critic", "teacher")  # a path, or a hub name
+
+
+def map_paths(name: str, value: Any, change: Callable[[str], str]) -> Any:
+    """A setting's value, with `change` applied to each path in it. The value may be one that config.json holds."""
+    if type(value) in (list, tuple, Texts):
+        return type(value)(map_paths(name, item, change) for item in value)
+    path = _leading_path(name, value) if isinstance(value, str) else ""
+    return change(path) + value[len(path) :] if path else value
+
+
+def _leading_path(name: str, text: str) -> str:
+    """The text without a rest such as ":function@0.5". It is empty if the text names no file or folder."""
+    if text.startswith("<"):  # the description of a Python object
+        return ""
+    if name in ("data", "eval_data", *_MODELS) or (name in ("algo", "recipe") and text.endswith((".py", ".toml"))):
+        return text
+    if name in ("reward", "tools", "env") and ".py:" in text:
+        return text.rpartition(".py:")[0] + ".py"
+    if name == "reward":  # a reward model's folder, unless it is a built-in reward or module:function
+        source, _ = source_and_weight(text)
+        is_folder = Path(source).is_absolute() or Path(source).expanduser().is_dir()
+        return source if is_folder and source not in BUILT_IN else ""
+    return ""
+
+
+def paths_in(name: str, value: Any) -> list[str]:
+    found: list[str] = []
+
+    def note(path: str) -> str:
+        found.append(path)
+        return path
+
+    map_paths(name, value, note)
+    return found
 
 
 def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:
-    """Relative paths start from `base`. Whatever is not a path stays as it is."""
+    """Relative paths start from `base`."""
+
+    def full(path: str) -> str:
+        return str((base / Path(path).expanduser()).resolve())
+
     result = dict(settings)
     for name, value in settings.items():
-        if name == "reward":
-            result[name] = tuple(_reward(spec, base) if isinstance(spec, str) else spec for spec in value)
-        elif name == "tools":
-            result[name] = tuple(_tool(spec, base) if isinstance(spec, str) else spec for spec in value)
-        elif name in ("data", "eval_data") and len(paths_of(value)) > 1:
-            result[name] = Texts(_full(path, base) for path in value)
-        elif isinstance(value, str):
-            result[name] = _single(name, value, base)
+        is_hub_name = name in _MODELS and value and not Path(full(value)).exists()
+        if name == "out" and value:  # not in full: the folder may move, and --resume names it again
+            result[name] = str(Path(value).expanduser())
+        elif name != "recipe" and not is_hub_name:
+            result[name] = map_paths(name, value, full)
     return result
-
-
-def _single(name: str, value: str, base: Path) -> str:
-    if name == "out":  # not in full: the folder may move, and --resume names it again
-        return str(Path(value).expanduser())
-    if name in ("data", "eval_data") or (name == "algo" and value.endswith(".py")):
-        return _full(value, base)
-    if name == "env":
-        return _tool(value, base)
-    if name in ("model", "critic", "teacher") and Path(_full(value, base)).exists():  # otherwise it is a hub name
-        return _full(value, base)
-    return value
-
-
-def _reward(spec: str, base: Path) -> str:
-    source, function, _ = rewards.parse(spec)
-    is_path = source.endswith(".py") or not function  # a file or a reward model's folder, but not a module
-    return _full(source, base) + spec[len(source) :] if is_path else spec
-
-
-def _tool(spec: str, base: Path) -> str:
-    source, _, function = spec.rpartition(":")
-    return f"{_full(source, base)}:{function}" if source.endswith(".py") else spec
-
-
-def _full(path: str, base: Path) -> str:
-    return str((base / Path(path).expanduser()).resolve())

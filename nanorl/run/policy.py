@@ -2,33 +2,32 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from nanorl.collect import Collector, Question
+from nanorl.collect import Group, play_and_score
 from nanorl.data.cells import Row
-from nanorl.data.problems import Problem
+from nanorl.data.problems import Split
 from nanorl.data.python_rows import as_row
 from nanorl.data.reader import as_problems, numbered
 from nanorl.data.settings import TaskSettings
+from nanorl.drawing import Sampling
 from nanorl.engine.placement import build, has_adapters, whole_weight
 from nanorl.learner import Learner
 from nanorl.model import Transformer
-from nanorl.pretrained import Pretrained, Tokenizer, open_model
-from nanorl.run import hardware, setup
+from nanorl.pretrained import Chat, Pretrained, open_model
+from nanorl.rollouts import Episode
+from nanorl.run import hardware
+from nanorl.run.assembly import Assembly, assemble, load_work
 from nanorl.run.hardware import Dtype
 from nanorl.run.models import with_scalar_head
-from nanorl.sampler import Sampling
+from nanorl.support.clock import Clock
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
-from nanorl.tasks.questions import encode
-from nanorl.tasks.scoring import Scorer
-from nanorl.tools.functions import load_tools
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +42,9 @@ class GenerateSettings(TaskSettings):
     seed: int = setting(0, "decides every sample", least=0)
     sampler_rows: int | None = setting(None, "rows sampled at once; without it, what fits", least=1)
 
-    def sampling(self, max_new_tokens: int) -> Sampling:
-        return Sampling(max_new_tokens=max_new_tokens, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+    def sampling(self, default_new_tokens: int = 0) -> Sampling:
+        new_tokens = self.max_new_tokens or default_new_tokens
+        return Sampling(max_new_tokens=new_tokens, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
 
 
 class Policy:
@@ -52,8 +52,8 @@ class Policy:
 
     def __init__(self, pretrained: Pretrained, model: Transformer) -> None:
         self.model = model
-        self.tokenizer: Tokenizer = pretrained.tokenizer
-        self._pretrained = pretrained
+        self.tokenizer: Chat = pretrained.tokenizer
+        self.pretrained = pretrained
         self._learner: Learner | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -81,12 +81,18 @@ class Policy:
         problems = []
         for _, alike in itertools.groupby(numbered(rows, "prompts"), key=_columns_of):  # they need not share columns
             problems += as_problems(list(alike), "prompts", chosen)
-        collector, questions = pose(problems, self._pretrained, chosen, Scorer([], []))
-        setup.limit_rows(collector, questions, self.model.arch, self.device, self.dtype, chosen.sampler_rows)
-        # The first prompt gets the seed itself, as in sample.py.
-        seeds = [f"{chosen.seed}/{number}" if number else str(chosen.seed) for number in range(len(questions))]
-        with hardware.out_of_memory_says("Lower sampler_rows or max_new_tokens."), closing(collector):
-            return [attempt.text for attempt in collector.sample(self._merged(), questions, seeds, chosen.samples)]
+        work = load_work(chosen, Split(problems, []), reward=None)
+        assembly = assemble(
+            work,
+            self.pretrained,
+            self.device,
+            chosen.sampling(),
+            dtype=self.dtype,
+            max_prompt_tokens=None,
+            sampler_rows=chosen.sampler_rows,
+        )
+        with hardware.out_of_memory_says("Lower sampler_rows or max_new_tokens."):
+            return [episode.log["completion"] for episode in answers(self._merged(), assembly, chosen)]
 
     def learner(self, lr: float, **adamw: Any) -> Learner:
         """An optimizer that trains `self.model` in place. With `lora=LoRA(rank)`, it adds adapters and trains those."""
@@ -107,7 +113,7 @@ class Policy:
         path = Path(folder).expanduser()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"{path} exists already, and is not empty. Give a new folder.")
-        self._pretrained.save(path.resolve(), self._weight)
+        self.pretrained.save(path.resolve(), self._weight)
         return path
 
     def _weight(self, name: str) -> torch.Tensor:
@@ -130,28 +136,11 @@ def load(model: str | os.PathLike[str], *, dtype: Dtype = "float32", device: str
         return Policy(pretrained, pretrained.load(precision, where))
 
 
-def pose(
-    problems: Sequence[Problem], pretrained: Pretrained, settings: GenerateSettings, scorer: Scorer
-) -> tuple[Collector, list[Question]]:
-    """For prompts that must each get an answer. One that does not fit is an error, where training would skip it."""
-    if settings.env:
-        raise UserError("an environment writes its own prompts. Give it to sample.py, without a prompt.")
-    collector = setup.make_collector(
-        pretrained.tokenizer, settings, scorer, load_tools(settings), settings.sampling(max_new_tokens=1)
-    )
-    prompts = collector.tokenizer.encode_prompts([(problem.prompt, settings.raw) for problem in problems])
-    if not all(prompts):
-        raise UserError("a prompt is empty, and this model needs at least one token to go on from.")
-    context, longest = pretrained.arch.context, max(map(len, prompts))
-    new_tokens = settings.max_new_tokens or max(1, min(256, context - longest))
-    if longest + new_tokens > context:
-        raise UserError(
-            f"the model reads {context} tokens, and the prompt has {longest}, so {new_tokens} more do not fit. "
-            "Shorten it, or lower --max-new-tokens."
-        )
-    collector.sampling = replace(collector.sampling, max_new_tokens=new_tokens)
-    questions = encode(problems, collector.tokenizer, raw=settings.raw, limit=longest)
-    return collector, setup.within_vocabulary(questions, collector.tokenizer, pretrained.arch)
+def answers(model: Transformer, assembly: Assembly, settings: GenerateSettings) -> list[Episode]:
+    """This process alone answers every prompt. The first gets the seed itself, whatever prompts follow it."""
+    seeds = [f"{settings.seed}/{number}" if number else str(settings.seed) for number in range(len(assembly.task))]
+    groups = [Group(number, number, env_seed=0, sampler_seed=seed) for number, seed in enumerate(seeds)]
+    return play_and_score(model, assembly.task, groups, settings.samples, assembly.sampling, 0, Clock())
 
 
 def _columns_of(row: Row) -> set[str]:

@@ -1,13 +1,17 @@
 """What --resume checks before it changes anything: that this is the same run, and that no result is at stake."""
 
+import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.problems import Problem, without_address
 from nanorl.run.algorithms import files_of
 from nanorl.run.config import Config, values_of
-from nanorl.run.inputs import Inputs
-from nanorl.run.saved_settings import described, paths_in
+from nanorl.run.paths import paths_in
+from nanorl.run.plan import Plan
+from nanorl.run.saved_settings import described
 from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import UserError, flag, warn
 from nanorl.support.files import checksum
@@ -17,24 +21,37 @@ from nanorl.tasks import rewards
 _MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja")  # the weights are large, and have their fingerprint
 
 
-def fingerprints(inputs: Inputs) -> dict[str, Any]:
+def fingerprints(plan: Plan) -> dict[str, Any]:
     """Of what may never change within a run."""
-    found = {"data": inputs.data_fingerprint(), "model": inputs.config.model and inputs.pretrained.fingerprint()}
-    judges = rewards.reward_models(inputs.collector.scorer.rewards)
+    found = {
+        "data": _data_fingerprint(plan.task.problems + plan.held_out.problems),
+        "model": plan.config.model and plan.pretrained.fingerprint(),
+    }
+    judges = plan.task.rewards.models
     if judges:
         found["reward model"] = sum(judge.source.fingerprint() for judge in judges)
-    if inputs.teacher:
-        found["teacher"] = inputs.teacher.fingerprint()
+    if plan.teacher:
+        found["teacher"] = plan.teacher.fingerprint()
     return found
 
 
-def checksums(inputs: Inputs) -> dict[str, Any]:
+def _data_fingerprint(problems: list[Problem]) -> int:
+    """Of the rows as they were parsed and split. A change to either blocks the resume of every stored run."""
+    rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
+    try:
+        text = json.dumps(rows, sort_keys=True, default=without_address)
+    except TypeError:  # a cell from Python is a dict with keys that JSON cannot hold or sort
+        text = without_address(rows)
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def checksums(plan: Plan) -> dict[str, Any]:
     """Of the user's code, recipe and models, by path. They tell a file that has moved from one that differs."""
-    config = inputs.config
+    config = plan.config
     files = _code_files(config) + paths_in("recipe", config.recipe)
     found: dict[str, Any] = {file: checksum(Path(file)) for file in files if Path(file).is_file()}
-    models = {config.model: inputs.pretrained, config.critic: inputs.critic, config.teacher: inputs.teacher}
-    for judge in rewards.reward_models(inputs.collector.scorer.rewards):
+    models = {config.model: plan.pretrained, config.critic: plan.critic, config.teacher: plan.teacher}
+    for judge in plan.task.rewards.models:
         models[judge.name] = judge.source
     for name, model in models.items():
         if name and model and not model.other_weights:  # a checkpoint has no such files of its own
@@ -66,16 +83,16 @@ def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, A
     for name, fingerprint in saved["fingerprints"].items():
         if fingerprint != now["fingerprints"][name]:
             message = f"the {name} has changed since this run began. Put it back, or start a new run."
-            if name == "data" and "checksums" not in saved:
+            if name == "data" and saved["versions"]["nanorl"] != now["versions"]["nanorl"]:
                 message += (
-                    " If you have not changed it: an older nanorl began this run, and may have read some rows "
-                    "differently. Finish the run with that version, or start a new one."
+                    " If you have not changed it: another version of nanorl began this run, and may have read some "
+                    "rows differently. Finish the run with that version, or start a new one."
                 )
             raise UserError(message)
 
-    checksums_then, checksums_now = dict(saved.get("checksums", {})), now["checksums"]
+    checksums_then, checksums_now = dict(saved["checksums"]), now["checksums"]
     for name, value in values_of(config).items():
-        old_paths = paths_in(name, saved["settings"].get(name))
+        old_paths = paths_in(name, saved["settings"][name])
         for old, new in zip(old_paths, paths_in(name, described(value)), strict=True):
             if old == new or new not in checksums_now:  # the data has its fingerprint instead
                 continue

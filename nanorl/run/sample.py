@@ -6,29 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanorl.collect import Attempt, Collector, Question
-from nanorl.data.problems import Problem
+from nanorl.collect import play_and_score
+from nanorl.data.problems import FROM_A_SEED, Problem, Split
 from nanorl.data.python_rows import Data, path_or_rows
 from nanorl.data.reader import restyled
+from nanorl.drawing import Sampling
 from nanorl.model import Transformer
-from nanorl.pretrained import Pretrained, Tokenizer, open_model
+from nanorl.pretrained import Chat, open_model
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.samples import sample_rows
 from nanorl.rollouts import Episode
-from nanorl.run import hardware, setup
+from nanorl.run import hardware
+from nanorl.run.assembly import Assembly, Work, assemble, load_work
 from nanorl.run.display import describe, describe_size, turn_by_turn
 from nanorl.run.hardware import Dtype
-from nanorl.run.policy import GenerateSettings, pose
+from nanorl.run.policy import GenerateSettings, answers
 from nanorl.storage import run_folder
-from nanorl.support import guest
+from nanorl.support.clock import Clock
 from nanorl.support.console import UserError, note, printable
 from nanorl.support.settings import path_text, setting
 from nanorl.tasks import catalog
-from nanorl.tasks.environments import FROM_A_SEED
 from nanorl.tasks.evaluation import summarise
-from nanorl.tasks.rewards import reward_models, reward_specs
-from nanorl.tasks.scoring import Scorer
-from nanorl.tools.functions import load_tools, tool_class
+from nanorl.tasks.loading import load_split, some_of
+from nanorl.tasks.rewards import reward_specs
+from nanorl.tools.functions import tool_class
 
 _SEEDS, _SHOWN = 100, 3  # without --eval-problems: an environment's problems, and the episodes that are printed
 
@@ -44,7 +45,7 @@ class SampleConfig(GenerateSettings):
         path_text,
     )
     json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
-    task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.DEFAULTS)}", path_text)
+    task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.TASKS)}", path_text)
     data: Data | None = setting(None, "evaluate on this file's rows, or this folder's test.*; repeatable", path_or_rows)
     out: str | None = setting(
         None, "the file for an evaluation's completions; without it, a fresh one under runs/", path_text
@@ -68,52 +69,56 @@ def sample(config: SampleConfig) -> None:
         if config.prompt is None:
             _evaluate(config, config.model)
         else:
-            _continue(config, open_model(config.model), config.prompt)
+            _continue(config, config.model, config.prompt)
 
 
-def _load_models(
-    config: SampleConfig, pretrained: Pretrained, collector: Collector, questions: list[Question]
-) -> Transformer:
-    device = hardware.choose_device(config.device, pretrained.arch)
-    dtype = hardware.choose_dtype(config.dtype, pretrained, device)
-    setup.load_reward_models(collector.scorer, config.dtype, device, config.unfinished_score)
-    setup.limit_rows(collector, questions, pretrained.arch, device, dtype, config.sampler_rows)
-    return pretrained.load(dtype, device)
+def _load(
+    config: SampleConfig, name: str, work: Work, sampling: Sampling, max_prompt_tokens: int | None
+) -> tuple[Transformer, Assembly]:
+    pretrained = open_model(name)
+    assembly = assemble(
+        work,
+        pretrained,
+        hardware.choose_device(config.device, pretrained.arch),
+        sampling,
+        dtype=config.dtype,
+        max_prompt_tokens=max_prompt_tokens,
+        sampler_rows=config.sampler_rows,
+    )
+    return pretrained.load(assembly.dtype, assembly.device), assembly
 
 
-def _continue(config: SampleConfig, pretrained: Pretrained, text: str) -> None:
+def _continue(config: SampleConfig, name: str, text: str) -> None:
     # Python passes on the bytes that the locale could not decode as lone surrogates.
     problem = restyled(Problem(text.encode(errors="surrogateescape").decode(errors="replace")), config)
-    scorer = Scorer.of(config.reward, config, [problem], needed=False)
-    collector, questions = pose([problem], pretrained, config, scorer)
-    model = _load_models(config, pretrained, collector, questions)
-    streamer = _Streamer(collector.tokenizer)
+    work = load_work(config, Split([problem], []), config.reward or None)
+    model, assembly = _load(config, name, work, config.sampling(), max_prompt_tokens=None)
+    streamer = _Streamer(assembly.task.rules.chat)
     if not config.json and not config.reward:
-        collector.sampling = replace(collector.sampling, on_token=streamer)
-    with guest.settings_kept():
-        attempts = collector.sample(model, questions, [str(config.seed)], config.samples)
+        assembly = replace(assembly, sampling=replace(assembly.sampling, on_token=streamer))
+    episodes = answers(model, assembly, config)
 
     if config.reward:  # best-of-N
-        collector.score(attempts)
-        attempts.sort(key=lambda attempt: math.inf if attempt.score is None else -attempt.score)
-        if reward_models(scorer.rewards):  # it has not judged the cut-off ones, whatever their fixed score is
-            attempts.sort(key=lambda attempt: not attempt.episode.finished)
+        episodes.sort(key=lambda episode: math.inf if episode.log["reward"] is None else -episode.log["reward"])
+        if work.rewards.models:  # it has not judged the cut-off ones, whatever their fixed score is
+            episodes.sort(key=lambda episode: not episode.finished)
     if config.json:
-        for attempt in attempts:
-            print(json.dumps(_as_json(attempt, with_reward=bool(config.reward))))
+        for episode in episodes:
+            print(json.dumps(_as_json(episode, with_reward=bool(config.reward))))
         return
-    print(printable(attempts[0].text[streamer.shown :]))
+    print(printable(episodes[0].log["completion"][streamer.shown :]))
     if not config.reward:
-        for attempt in attempts[1:]:
-            print(printable(f"---\n{attempt.text}"))
+        for episode in episodes[1:]:
+            print(printable(f"---\n{episode.log['completion']}"))
 
 
-def _as_json(attempt: Attempt, with_reward: bool) -> dict[str, Any]:
-    episode = attempt.episode
-    row = {"text": attempt.text, "tokens": episode.completion, "logprobs": episode.logp, "finished": episode.finished}
+def _as_json(episode: Episode, with_reward: bool) -> dict[str, Any]:
+    log = episode.log
+    row = {"text": log["completion"], "tokens": episode.completion, "logprobs": episode.logp}
+    row["finished"] = episode.finished
     if with_reward:
-        row["reward"] = attempt.score
-    if attempt.calls is not None:
+        row["reward"] = log["reward"]
+    if "calls" in log:
         row["acted"] = episode.acted
     return row
 
@@ -121,41 +126,33 @@ def _as_json(attempt: Attempt, with_reward: bool) -> dict[str, Any]:
 class _Streamer:
     """Prints the first completion as it grows. The others are sampled beside it, and printed afterwards."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.shown = tokenizer, 0
+    def __init__(self, chat: Chat) -> None:
+        self.chat, self.shown = chat, 0
         self.first: Episode | None = None
 
     def __call__(self, episode: Episode) -> None:
         self.first = self.first or episode
         if episode is self.first:
-            text = self.tokenizer.text(episode.completion).rstrip("\ufffd")  # a character may span tokens
+            text = self.chat.text(episode.completion).rstrip("\ufffd")  # a character may span tokens
             print(printable(text[self.shown :]), end="", flush=True)
             self.shown = max(self.shown, len(text))
 
 
 def _evaluate(config: SampleConfig, name: str) -> None:
-    if config.task in catalog.PREFERENCES and not config.reward:
-        raise UserError(f"--task {config.task} {catalog.NEEDS_A_REWARD_MODEL}")
-    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.defaults(config.task)
+    catalog.check_has_reward(config.task, bool(config.reward))
+    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.entry(config.task).defaults
     config = replace(config, tools=config.tools or defaults.get("tools", ()), env=config.env or defaults.get("env"))
-    problems = catalog.load_task(config.task, config.data, None, hold_out=False, settings=config).held_out
+    problems = load_split(config.task, config.data, None, config, hold_out=False).held_out
     count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))
-    problems = setup.some_of(problems, count, with_copies=True)
-    scorer, tools = Scorer.of(config.reward, config, problems), load_tools(config)
-
-    pretrained = open_model(name)
-    sampling = config.sampling(config.max_new_tokens or defaults["max_new_tokens"])
-    collector = setup.make_collector(pretrained.tokenizer, config, scorer, tools, sampling)
+    work = load_work(config, Split(some_of(problems, count, with_copies=True), []), config.reward)
     limit = config.max_prompt_tokens or defaults["max_prompt_tokens"]
-    questions = setup.make_questions(problems, collector, pretrained.arch, raw=config.raw, max_prompt_tokens=limit)
-    model = _load_models(config, pretrained, collector, questions)
-    out = _claim(config.out)
-    with guest.settings_kept():
-        attempts = collector.attempt(model, questions, range(len(questions)), f"{config.seed}/eval", config.samples)
-    run_folder.append(out, sample_rows(attempts, 0, "eval"))
+    model, assembly = _load(config, name, work, config.sampling(defaults["max_new_tokens"]), limit)
+    out, task = _claim(config.out), assembly.task
+    episodes = play_and_score(model, task, task.groups(config.seed), config.samples, assembly.sampling, 0, Clock())
+    run_folder.append(out, sample_rows(episodes, 0, "eval"))
     note(f"the completions are in {out}")
 
-    figures = summarise(attempts)
+    figures = summarise(episodes)
     by_check = check_is_a_reward(config.reward)
     if config.json:
         if "accuracy" in figures and not by_check:
@@ -163,9 +160,9 @@ def _evaluate(config: SampleConfig, name: str) -> None:
         print(json.dumps(figures))
         return
     if config.env:
-        for attempt in attempts if config.eval_problems else attempts[:_SHOWN]:
-            print(turn_by_turn(attempt) + "\n")
-    print(f"{describe_size(attempts)}: {describe(figures, by_check=by_check)}")
+        for episode in episodes if config.eval_problems else episodes[:_SHOWN]:
+            print(turn_by_turn(episode) + "\n")
+    print(f"{describe_size(episodes)}: {describe(figures, by_check=by_check)}")
     if not by_check:
         _print_at_k(figures, "best", ".3f")
     for kind in ("pass", "maj", "worst"):

@@ -4,7 +4,6 @@ A Python object is not stored, since nothing in a run folder may need pickle. It
 place, and a resume must pass an object with the same description.
 """
 
-import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,39 +11,12 @@ from typing import Any
 
 from nanorl.data.python_rows import PythonRows
 from nanorl.losses import Algorithm
+from nanorl.run.paths import map_paths, paths_in
 from nanorl.run.recipes import read_recipe
-from nanorl.storage.run_folder import saved_config
+from nanorl.storage.run_folder import FREE_ON_RESUME, saved_config
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import as_items, checked_as_flags, declared_settings, defaults_of
+from nanorl.support.settings import as_items, checked_as_flags, declared_settings
 from nanorl.support.user_code import name_of
-
-# --resume lets these change. They alter how a run is computed or watched, not what it learns.
-FREE_ON_RESUME = (
-    *("steps", "token_budget", "out", "resume", "dry_run"),
-    *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
-    *("activation_checkpointing", "offload_reference", "offload_optimizer"),
-    *("save_every", "keep_checkpoints", "keep_best", "export_dtype", "save_all_rollouts"),
-    *("eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
-    *("env_seconds", "env_workers"),
-    "reward_input",  # a reward that fails for lack of it must be able to go on with it
-)
-# The settings that may name files or folders -> the part of a value that is the path. On a resume the path may
-# change, and resuming.py checks that the content has not.
-_WHOLE = r"^[^<].*"  # but not the description of a Python object
-_FILE_OF_A_FUNCTION = r"^.*\.py(?=:)"
-_FOLDER_BEFORE_A_WEIGHT = r"^(?:[A-Za-z]:)?[/\\].*?(?=(?:@[^/\\]*)?$)"
-_PATHS = {
-    "data": _WHOLE,
-    "eval_data": _WHOLE,
-    "model": _WHOLE,
-    "critic": _WHOLE,
-    "teacher": _WHOLE,
-    "algo": r"^.*\.py$",
-    "recipe": r"^.*\.toml$",
-    "tools": _FILE_OF_A_FUNCTION,
-    "env": _FILE_OF_A_FUNCTION,
-    "reward": f"{_FILE_OF_A_FUNCTION}|{_FOLDER_BEFORE_A_WEIGHT}",
-}
 
 
 def described(value: Any) -> Any:
@@ -52,7 +24,7 @@ def described(value: Any) -> Any:
     if isinstance(value, PythonRows):  # the rows themselves are checked by the data's fingerprint
         return repr(value)
     if isinstance(value, Algorithm):
-        # Only the parts that are set, so that a field that a later release adds leaves the description alone.
+        # Only the parts that are set, so that a new field leaves it alone. Renaming a field would block resumes.
         parts = {name: part for name, part in vars(value).items() if part and not isinstance(part, Mapping)}
         outline = sorted((name, name_of(part) if callable(part) else part) for name, part in parts.items())
         return f"<Algorithm {zlib.crc32(ascii(outline).encode()):08x} from Python>"
@@ -70,21 +42,10 @@ def python_objects(values: dict[str, Any]) -> list[str]:
     return [name for name, value in values.items() if described(value) != value]
 
 
-def paths_in(name: str, value: Any) -> list[str]:
-    """The files and folders that a setting names. `value` is as `described` gives it."""
-    if name not in _PATHS or value is None:
-        return []
-    return [path for item in as_items(value) for path in re.findall(_PATHS[name], item)]
-
-
-def _without_paths(name: str, value: Any) -> Any:
-    if name not in _PATHS or value is None:
-        return value
-    return [re.sub(_PATHS[name], "<path>", item) for item in as_items(value)]
-
-
 def _same_but_for_paths(name: str, value: Any, saved: Any) -> bool:
-    return _without_paths(name, described(value)) == _without_paths(name, saved)
+    """On a resume a path may change. resuming.py checks that the content has not."""
+    ours, theirs = (as_items(map_paths(name, each, lambda _: "<path>")) for each in (described(value), saved))
+    return ours == theirs
 
 
 def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -95,14 +56,14 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     if not given.get("out"):
         raise UserError("--resume needs --out, the folder of the run to continue.")
     config = saved_config(Path(given["out"]))
-    objects = config.get("python_objects", [])
+    objects = config["python_objects"]
     if any(name not in given for name in objects):
         raise UserError(
             f"the run in {given['out']} was started from Python, with objects for {' and '.join(objects)}. A run "
             "folder cannot store those, so the command line cannot resume it. In Python, pass the same objects "
             "again: nanorl.train(nanorl.Config(..., out=FOLDER, resume=True))"
         )
-    saved = defaults_of(settings)
+    saved: dict[str, Any] = {}
     for name, value in config["settings"].items():
         if name in objects:
             saved[name] = tuple(value) if isinstance(value, list) else value
@@ -116,7 +77,7 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)
         raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
-    chosen_then = {name: saved[name] for name in config.get("given", saved)}
+    chosen_then = {name: saved[name] for name in config["given"]}
     chosen = chosen_then | given
     if paths_in("recipe", given.get("recipe")):  # its paths are relative to it, so they move when it does
         for name, value in read_recipe(settings, given["recipe"], chosen).items():

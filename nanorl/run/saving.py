@@ -7,14 +7,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nanorl.collect import SOURCES
+import torch
+
 from nanorl.engine import parallel
 from nanorl.loop import Trainer
 from nanorl.report import curves, logs, page
 from nanorl.run import held_out, models, trainer_state
 from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
-from nanorl.run.inputs import Inputs
+from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import python_objects
 from nanorl.storage import checkpoints, run_folder
 from nanorl.support import signals
@@ -27,73 +28,65 @@ class State:
     """With the weights and the optimizer, this is all that a run remembers. No random generator has a state."""
 
     step: int = 0
-    cursor: int = 0  # the next place in the stream of questions
+    cursor: int = 0  # the next place in the stream of problems
+    source_steps: int = 0
     sampled_tokens: int = 0
     idle_steps: int = 0  # steps in a row without an update
     # The last step's lines of metrics.jsonl and samples.jsonl, while they wait for its evaluation.
     unlogged: tuple[dict[str, Any], list[dict[str, Any]]] | None = field(default_factory=lambda: ({"step": 0}, []))
 
 
-class ResumableRun:
-    """`steps.Run` builds on this, and takes the steps."""
+class Checkpointing:
+    """The half of `Run` that saves and restores."""
 
-    def __init__(self, inputs: Inputs, trainer: Trainer, out: Path, checkpoint: Path | None) -> None:
-        self.inputs = inputs
-        self.config = inputs.config
-        self.out = out.absolute()  # a tool runs in a thread, and may change the current folder at any time
-        self.out_as_given = out
+    def _open(self, plan: Plan, trainer: Trainer, out: Path, checkpoint: Path | None) -> None:
+        self._plan = plan
+        self.config = plan.config
+        self.out = out
+        self.folder = out.absolute()  # a tool runs in a thread, and may change the current folder at any time
         self.trainer = trainer
-        self.source = SOURCES[inputs.algorithm.source](
-            inputs.train, inputs.algorithm, self.trainer.hp, inputs.collector, inputs.device, self.config.seed
-        )
-        inputs.collector.scorer.progress.max_steps = self.config.steps
-        self.learners = trainer_state.learners(self.trainer)
-        self.state = State()
-        self.saved_step = 0
-        # The user's own algorithm may fail between two updates, when the weights are those of no whole step.
-        self.before_step = trainer_state.BeforeStep(self.trainer, may_fail_halfway=bool(own_parts(inputs.algorithm)))
+        self.source = replace(plan.source(trainer.hp, plan.config.seed), clock=trainer.clock)
+        self._state = State()
+        self._saved_step = 0
         if self.config.resume:
             self._restore(checkpoint)
-        last_logged = self.state.step - 1 if self.state.unlogged else self.state.step
+        # The user's own algorithm may fail between two updates, when the weights are those of no whole step.
+        self._last_whole_step = trainer_state.LastWholeStep(trainer, may_fail_halfway=bool(own_parts(plan.algorithm)))
+        last_logged = self._state.step - 1 if self._state.unlogged else self._state.step
         parallel.on_first_rank(lambda: run_folder.rewind_logs(out, last_logged))
 
-    def _budget_spent(self) -> float:
-        return self.state.sampled_tokens / (self.config.token_budget or math.inf)
-
-    def _at_the_end(self) -> bool:
-        return self.state.step >= self.config.steps or self._budget_spent() >= 1
-
     def _save(self) -> None:
-        if self.state.step == self.saved_step:
+        if self._state.step == self._saved_step:
             return
-        for role, learner in reversed(self.learners.items()):  # the critic first: it would ruin the policy too
-            if not models.is_sound(self.inputs, learner):
-                raise diverged(role, f"weights have overflowed by step {self.state.step}, so they are not saved")
-        parallel.on_first_rank(lambda: run_folder.flush_logs(self.out))  # a checkpoint must not outlive its log lines
-        tensors, state = trainer_state.tensors(self.trainer), asdict(self.state) | trainer_state.numbers(self.trainer)
-        checkpoints.save(self.out / "checkpoints", self.state.step, tensors, state, self.config.keep_checkpoints)
-        self.saved_step = self.state.step
+        for role, learner in reversed(self.trainer.learners.items()):  # the critic first: it would ruin the policy too
+            if not models.is_sound(self._plan, learner):
+                raise diverged(role, f"weights have overflowed by step {self._state.step}, so they are not saved")
+        # A checkpoint must not outlive its lines in the logs.
+        parallel.on_first_rank(lambda: run_folder.flush_logs(self.folder))
+        tensors, state = trainer_state.tensors(self.trainer), asdict(self._state) | trainer_state.numbers(self.trainer)
+        checkpoints.save(self.folder / "checkpoints", self._state.step, tensors, state, self.config.keep_checkpoints)
+        self._saved_step = self._state.step
 
     def _keep_if_best(self, figures: dict[str, float]) -> None:
         """Only the policy's weights: this checkpoint is for --model, not for --resume."""
-        folder, score = self.out / "checkpoints" / "best", held_out.score(self.inputs.algorithm, figures)
+        folder, score = self.folder / "checkpoints" / "best", held_out.score(self._plan.algorithm, figures)
         if score > parallel.on_first_rank(lambda: self._best().get("score", -math.inf)):
             weights = {f"policy/{name}": weight for name, weight in self.trainer.policy.trained().items()}
-            checkpoints.write(folder, weights, {"step": self.state.step, "score": score})
+            checkpoints.write(folder, weights, {"step": self._state.step, "score": score})
 
     def _best(self) -> dict[str, Any]:
         """The step and the score of checkpoints/best. If it is missing or unreadable, any score will replace it."""
         try:
-            return checkpoints.read_state(self.out / "checkpoints" / "best")
+            return checkpoints.read_state(self.folder / "checkpoints" / "best")
         except (UserError, KeyError):
             return {}
 
     def _restore(self, checkpoint: Path | None) -> None:
         if checkpoint:
             self._load(checkpoint)
-        step = self.state.step
-        damaged = [folder for number, folder in checkpoints.saved(self.out / "checkpoints") if number > step]
-        parallel.on_first_rank(lambda: run_folder.set_aside(self.out, step, damaged))
+        step = self._state.step
+        damaged = [folder for number, folder in checkpoints.saved(self.folder / "checkpoints") if number > step]
+        parallel.on_first_rank(lambda: run_folder.set_aside(self.folder, step, damaged))
         say(f"resuming from step {step}" + ("" if checkpoint else ": no checkpoint had been saved"))
         if step and self.config.keep_best and not self._best():
             warn("this run has kept no best weights so far, so --keep-best compares only the evaluations from now on.")
@@ -102,27 +95,23 @@ class ResumableRun:
         parallel.gather(lambda: checkpoints.load(checkpoint, trainer_state.tensors(self.trainer)))
         saved = checkpoints.read_state(checkpoint)
         trainer_state.set_numbers(self.trainer, saved)
-        self.state = State(**{name: saved[name] for name in asdict(self.state) if name in saved})
-        self.saved_step = self.trainer.steps = self.source.steps = self.state.step
-        self.source.cursor = self.state.cursor
-        self.inputs.collector.scorer.progress.global_step = self.state.step - 1  # as its evaluation would have seen
-        if self._at_the_end() and not self.state.unlogged:  # cut short by a new --steps, so evaluate it now
-            unlogged = parallel.on_first_rank(lambda: run_folder.unevaluated(self.out, self.state.step))
-            self.state = replace(self.state, unlogged=unlogged)
+        self._state = State(**{name: saved[name] for name in asdict(self._state)})
+        self._saved_step = self._state.step
+        self.source.cursor, self.source.steps = self._state.cursor, self._state.source_steps
 
     def _draw(self) -> None:
-        log = logs.read(self.out)
-        curves.draw([log], self.out / "curves.png")
-        page.Page([log]).save(self.out / "report.html")
+        log = logs.read(self.folder)
+        curves.draw([log], self.folder / "curves.png")
+        page.Page([log]).save(self.folder / "report.html")
 
     @contextmanager
     def _saving_on_a_stop(self) -> Iterator[None]:
         try:
-            yield
+            with self._out_of_memory_stops():
+                yield
         except (UserError, TrainingStopped) as error:
-            is_within_a_step = self.trainer.steps > self.state.step
             stop = error
-            if parallel.is_shared(error) or not is_within_a_step:  # saving needs every rank
+            if parallel.is_shared(error) or not self._last_whole_step.is_behind():  # saving needs every rank
                 try:
                     if not isinstance(error, _Diverged):
                         self._save_last_whole_step()
@@ -134,8 +123,19 @@ class ResumableRun:
         except Exception as error:  # as from the backward pass through the user's loss
             if parallel.size() == 1 and not isinstance(error, OSError):
                 self._save_last_whole_step()
-                error.add_note(f"The run is saved as of step {self.saved_step}.")
+                error.add_note(f"The run is saved as of step {self._saved_step}.")
             raise
+
+    @contextmanager
+    def _out_of_memory_stops(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if not parallel.is_shared(error):  # saving needs every rank, and the others are waiting elsewhere
+                raise
+            stop = TrainingStopped(f"out of memory. {self._plan.estimate.advice} --resume accepts new memory flags.")
+            vars(stop).update(vars(error))  # it is on every rank too
+            raise stop from error
 
     def _save_and_end_process(self, stop: TrainingStopped) -> NoReturn:
         """From within a function of the user's that never lets go, so that no exception can reach our caller."""
@@ -153,17 +153,16 @@ class ResumableRun:
 
     def _save_last_whole_step(self) -> None:
         """The updates of a step that did not finish are undone first. If they cannot be, nothing is saved."""
-        is_within_a_step = self.trainer.steps > self.state.step
-        if not is_within_a_step or self.before_step.go_back():
+        if not self._last_whole_step.is_behind() or self._last_whole_step.go_back():
             self._save()
 
     def _how_to_go_on(self, error: Exception) -> str:
-        saved = f"The run is saved as of step {self.saved_step}."
+        saved = f"The run is saved as of step {self._saved_step}."
         if isinstance(error, _Diverged):
-            return f"{saved} Resuming would repeat this." if self.saved_step else "No checkpoint was saved."
+            return f"{saved} Resuming would repeat this." if self._saved_step else "No checkpoint was saved."
         if in_notebook() or python_objects(values_of(self.config)):
-            return f"{saved} Go on with the same Config, and out={str(self.out_as_given)!r}, resume=True"
-        return f"{saved} Go on with {as_flags({'out': self.out_as_given, 'resume': True})}"
+            return f"{saved} Go on with the same Config, and out={str(self.out)!r}, resume=True"
+        return f"{saved} Go on with {as_flags({'out': self.out, 'resume': True})}"
 
 
 class _Diverged(TrainingStopped):

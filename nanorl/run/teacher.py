@@ -1,10 +1,10 @@
 """--teacher: opening it, and checking that it can read what the student writes."""
 
-from nanorl.pretrained import Pretrained, Tokenizer, hub, open_model
+from nanorl.pretrained import Chat, Pretrained, hub, open_model
 from nanorl.support.console import UserError, warn
 
 
-def open_teacher(name: str, student: Tokenizer) -> Pretrained:
+def open_teacher(name: str, student: Chat) -> Pretrained:
     """It may have any size and architecture. But it is given the student's token ids, so they must mean the same."""
     teacher = _with_same_vocabulary(name, student)
     if not set(teacher.tokenizer.stop_ids[:1]) <= set(student.stop_ids):
@@ -16,14 +16,14 @@ def check_before_download(name: str, student_name: str) -> None:
     """If the student is on the hub, its weights need not be fetched to see a mismatch."""
     without_weights = hub.tokenizer_ahead(student_name)
     if without_weights:
-        _with_same_vocabulary(name, Tokenizer(without_weights))
+        _with_same_vocabulary(name, Chat.read(without_weights))
 
 
-def _with_same_vocabulary(name: str, student: Tokenizer) -> Pretrained:
+def _with_same_vocabulary(name: str, student: Chat) -> Pretrained:
     try:
         without_weights = hub.tokenizer_ahead(name)
         if without_weights:
-            _check_vocabulary(Tokenizer(without_weights), student)
+            _check_vocabulary(Chat.read(without_weights), student)
         teacher = open_model(name)
         _check_vocabulary(teacher.tokenizer, student)
     except UserError as error:
@@ -31,7 +31,7 @@ def _with_same_vocabulary(name: str, student: Tokenizer) -> Pretrained:
     return teacher
 
 
-def _check_vocabulary(teacher: Tokenizer, student: Tokenizer) -> None:
+def _check_vocabulary(teacher: Chat, student: Chat) -> None:
     theirs, ours = teacher.vocabulary(), student.vocabulary()
     if theirs != ours:
         token = min(token for token in theirs | ours if theirs.get(token) != ours.get(token))

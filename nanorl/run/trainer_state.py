@@ -8,27 +8,23 @@ from torch import Tensor
 
 from nanorl.engine import parallel
 from nanorl.engine.loss_scale import LossScale
-from nanorl.learner import Learner
 from nanorl.loop import Trainer
 
 _MOST_UNDO_BYTES = 2**31  # of a rank's weights and optimizer state. More is too costly to copy before every step.
 
 
-def learners(trainer: Trainer) -> dict[str, Learner]:
-    return {"policy": trainer.policy} | ({"critic": trainer.critic} if trainer.critic else {})
-
-
 def tensors(trainer: Trainer) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for role, learner in learners(trainer).items():
+    for role, learner in trainer.learners.items():
         found |= {f"{role}/{name}": tensor for name, tensor in learner.tensors().items()}
     return found
 
 
 def numbers(trainer: Trainer) -> dict[str, Any]:
     """The rest, as JSON can hold it."""
-    roles = learners(trainer).items()
+    roles = trainer.learners.items()
     return {
+        "trainer_steps": trainer.steps,
         "kl_coef": trainer.hp.kl_coef,
         "optimizer_steps": {role: learner.steps for role, learner in roles},
         "loss_scales": {role: learner.loss_scale for role, learner in roles if learner.loss_scale},
@@ -37,30 +33,36 @@ def numbers(trainer: Trainer) -> dict[str, Any]:
 
 def set_numbers(trainer: Trainer, saved: dict[str, Any]) -> None:
     """Call this after writing to the tensors. A run may have changed its dtype, and so gained or lost a loss scale."""
+    trainer.steps = saved["trainer_steps"]
     trainer.hp = replace(trainer.hp, kl_coef=saved["kl_coef"])
-    for role, learner in learners(trainer).items():
+    for role, learner in trainer.learners.items():
         learner.changed(saved["optimizer_steps"][role])
         if learner.loss_scale:
-            learner.loss_scale = LossScale(*saved.get("loss_scales", {}).get(role, ()))
+            learner.loss_scale = LossScale(*saved["loss_scales"].get(role, ()))
 
 
-class BeforeStep:
-    """The trainer as it was when the step began."""
+class LastWholeStep:
+    """The trainer as it was when the last step ended."""
 
     def __init__(self, trainer: Trainer, may_fail_halfway: bool) -> None:
         self.trainer = trainer
-        self.numbers = numbers(trainer)
         self.copies: dict[str, Tensor] = {}  # of this rank's pieces
         size = sum(tensor.nbytes for tensor in tensors(trainer).values()) / parallel.size()
         if may_fail_halfway and size <= _MOST_UNDO_BYTES:
             pieces = {name: parallel.piece(tensor) for name, tensor in tensors(trainer).items()}
             self.copies = {name: torch.empty_like(piece, device="cpu") for name, piece in pieces.items()}
+        self.remember()
 
     def remember(self) -> None:
         self.numbers = numbers(self.trainer)
         if self.copies:
             for name, tensor in tensors(self.trainer).items():
                 self.copies[name].copy_(parallel.piece(tensor))
+
+    def is_behind(self) -> bool:
+        """Whether the trainer has begun to learn from another batch."""
+        now = numbers(self.trainer)
+        return any(now[kind] != self.numbers[kind] for kind in ("trainer_steps", "optimizer_steps"))
 
     def go_back(self) -> bool:
         """Returns whether that was possible."""
@@ -77,6 +79,6 @@ class BeforeStep:
         now = numbers(self.trainer)
         return [
             role
-            for role in learners(self.trainer)
+            for role in self.trainer.learners
             if all(now[kind].get(role) == self.numbers[kind].get(role) for kind in ("optimizer_steps", "loss_scales"))
         ]

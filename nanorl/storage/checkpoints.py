@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanorl.engine import parallel
+from nanorl.storage import upgrade
 from nanorl.support.console import UserError, warn
 from nanorl.support.files import checksum, read_json, remove, replacing, write_json, write_tensors
 
@@ -97,19 +98,9 @@ def damage(folder: Path) -> str | None:
             return f"{name} has {path.stat().st_size:,} of its {size:,} bytes"
         if checksums and checksums.get(name) != checksum(path):
             return f"{name} does not match its checksum"
-        if not checksums and not _looks_sound(path):
+        if not checksums and not upgrade.looks_sound(path):
             return f"{name} is unreadable, or holds numbers that are not finite"
     return None
-
-
-def _looks_sound(path: Path) -> bool:
-    """The best that we can do for a checkpoint of the first release, which has no checksums."""
-    try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            return all(file.get_tensor(name).isfinite().all() for name in names)
-    except SafetensorError:
-        return False
 
 
 def newest_whole(checkpoints: Path) -> Path | None:
@@ -124,7 +115,7 @@ def newest_whole(checkpoints: Path) -> Path | None:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "manifest.json")["state"]
+    return upgrade.state(read_json(folder / "manifest.json")["state"])
 
 
 def _pieces(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from nanorl.storage import upgrade
 from nanorl.support.console import UserError, warn
 from nanorl.support.files import flush, read_json, replacing, write_json
 
@@ -19,6 +20,16 @@ FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _REPORTS = ("curves.png", "calibration.png", "report.html")
 _CONTENTS = ("config.json", *LOGS, *_REPORTS, "checkpoints", "model", "adapter", "start")
+# --resume lets these change. They alter how a run is computed or watched, not what it learns.
+FREE_ON_RESUME = (
+    *("steps", "token_budget", "out", "resume", "dry_run"),
+    *("micro_batch_tokens", "sampler_rows", "dtype", "device", "timeout_minutes"),
+    *("activation_checkpointing", "offload_reference", "offload_optimizer"),
+    *("save_every", "keep_checkpoints", "keep_best", "export_dtype", "save_all_rollouts"),
+    *("eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
+    *("env_seconds", "env_workers"),
+    "reward_input",  # a reward that fails for lack of it must be able to go on with it
+)
 
 
 def saved_config(folder: Path) -> dict[str, Any]:
@@ -32,7 +43,8 @@ def saved_config(folder: Path) -> dict[str, Any]:
     missing = [key for key in ("settings", "fingerprints", "began") if key not in saved]
     if missing:
         raise UserError(f"{folder / 'config.json'} is damaged: it lacks {', '.join(missing)}. Restore it from a copy.")
-    return saved
+    logged_steps = (row["step"] for row in read_log(folder / "metrics.jsonl"))
+    return upgrade.config(saved, logged_steps if (folder / "model").is_dir() else None)
 
 
 def check_unused(folder: Path) -> None:
@@ -125,13 +137,7 @@ def keep_algorithm_source(folder: Path, source: str) -> Path:
 
 def model_step(folder: Path) -> int:
     """The step whose weights model/ holds, or 0 if there is none."""
-    if not (folder / "model").is_dir():
-        return 0
-    saved = saved_config(folder)
-    if "model_step" in saved:
-        return saved["model_step"]
-    logged_steps = [row["step"] for row in read_log(folder / "metrics.jsonl")]  # the first release did not note it
-    return max(logged_steps, default=saved["settings"]["steps"])
+    return saved_config(folder)["model_step"] if (folder / "model").is_dir() else 0
 
 
 def add_to_config(folder: Path, **values: Any) -> None:

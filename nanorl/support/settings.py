@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import math
+import numbers
 import operator
 import os
 import re
@@ -107,7 +108,7 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         valid, expected = _is_a(value, kind), _EXPECTED[kind]
     if not valid:
         raise UserError(f"{flag(name)} must be {expected}, not {brief(value)}.")
-    return float(value) if kind is float else value
+    return kind(value) if kind in (int, float) else value  # NumPy's numbers become Python's
 
 
 def path_text(name: str, value: Any) -> str:
@@ -120,8 +121,9 @@ def path_text(name: str, value: Any) -> str:
 
 
 def _is_a(value: Any, kind: type) -> bool:
-    if kind is float:
-        return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if kind in (int, float):
+        is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
+        return is_number and not isinstance(value, bool) and abs(value) < math.inf
     return type(value) is kind and value != ""
 
 

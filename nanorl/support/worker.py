@@ -14,7 +14,7 @@ from nanorl.support.guest import Failed
 from nanorl.support.user_code import awaited
 
 
-class Task(NamedTuple):
+class Pending(NamedTuple):
     result: "futures.Future[Any]"
     began: float
 
@@ -24,7 +24,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None] = queue.SimpleQueue()
-        self._latest: Task | None = None
+        self._latest: Pending | None = None
         self._ended = False
         threading.Thread(target=self._serve, daemon=True).start()  # a daemon, since it may never return
 
@@ -36,22 +36,22 @@ class Worker:
             except BaseException as error:  # sys.exit too
                 result.set_exception(Failed(error))
 
-    def start(self, work: Callable[[], Any]) -> Task:
-        task = self._latest = Task(futures.Future(), time.monotonic())
-        self._calls.put((work, task.result))
-        return task
+    def start(self, work: Callable[[], Any]) -> Pending:
+        call = self._latest = Pending(futures.Future(), time.monotonic())
+        self._calls.put((work, call.result))
+        return call
 
-    def wait(self, task: Task, name: str, seconds: float) -> Any:
+    def wait(self, call: Pending, name: str, seconds: float) -> Any:
         """Its result. Raises Failed if it raised, and TimeoutError if it hangs. A stop's message calls it `name`."""
-        while not task.result.done():
-            waited = time.monotonic() - task.began
+        while not call.result.done():
+            waited = time.monotonic() - call.began
             if waited > seconds or self._ended:
                 raise TimeoutError
             if waited > signals.GRACE:
                 signals.stop_if_asked(inside=name)
             with suppress(TimeoutError):
-                return task.result.result(timeout=0.1)
-        return task.result.result()
+                return call.result.result(timeout=0.1)
+        return call.result.result()
 
     def is_stuck(self) -> bool:
         """Whether its last call has still not returned. A recent one gets a moment to finish."""

@@ -1,6 +1,7 @@
 """The rewards that --reward knows by name. Each has the shape that a user's own would."""
 
 import re
+from typing import Any
 
 from nanorl.answers.check import is_correct, is_marked
 
@@ -40,6 +41,11 @@ def retool(last_turn: list[str], gold: list[str | None], turns: list[int]) -> li
         None if expected is None else 1.0 if right(text, expected) else min(-0.6, -1 + 0.1 * (count - 1))
         for text, expected, count in zip(last_turn, gold, turns, strict=True)
     ]
+
+
+def environment(envs: list[Any]) -> list[Any]:
+    """The sum over a game's turns, or what a class of tools says in the end. It needs no --reward."""
+    return [env.own_reward() for env in envs]
 
 
 BUILT_IN = {"answer": answer, "format": marked, "length": length, "repetition": repetition, "retool": retool}

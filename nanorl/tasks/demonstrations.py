@@ -1,13 +1,14 @@
 """What SFT imitates: which messages of a conversation are trained, and their tokens."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from nanorl.collect import Question
 from nanorl.data.cells import strings_in
 from nanorl.data.messages import holds_prompt, last_question
 from nanorl.data.problems import Problem
-from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import Message, Prompt, as_messages
+from nanorl.pretrained import Chat
+from nanorl.pretrained.chat import Message, Prompt, as_messages
+from nanorl.rollouts import Episode
 from nanorl.support.console import UserError, brief
 from nanorl.tools.formats import Piece
 from nanorl.tools.toolbox import Toolbox
@@ -16,36 +17,49 @@ from nanorl.tools.toolbox import Toolbox
 _MARKS = {"label": 1, "masked": 0, "weight": 1, "train": 1, "training": 1, "trainable": 1, "loss": 1, "loss_mask": 1}
 
 
+class Posed(NamedTuple):
+    """A problem in one model's tokens."""
+
+    problem: Problem
+    prompt: list[int]
+    given: tuple[Episode, ...] = ()  # the data's own episodes: a demonstration, or a pair
+
+
+def given_episode(problem: Problem, prompt: list[int], completion: list[int], text: str | None) -> Episode:
+    """A completion from the data, in the same form as a sampled one."""
+    log: dict[str, Any] = {"prompt": problem.prompt, "completion": text or "", "finished": True}
+    log |= {"gold": problem.answer, "reward": None, "rewards": {}}
+    return Episode(prompt, completion=completion, finished=True, reward=1.0, log=log)
+
+
 @dataclass(frozen=True)
 class Imitation:
-    tokenizer: Tokenizer
+    chat: Chat
     toolbox: Toolbox | None = None
-    raw: bool = False
     all_turns: bool = False
 
-    def examples(self, problem: Problem) -> list[Question]:
+    def examples(self, problem: Problem) -> list[Posed]:
         """Each trained turn follows the very prompt that the model would get for it.
 
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does by removing their reasoning.
         """
         if problem.document:  # the whole text is imitated, so only its first token is the prompt
-            ids = self.tokenizer.encode_prompt(problem.prompt, raw=True)
-            return [Question(problem, ids[:1], self.tokenizer.with_stop(ids[1:]))]
-        chat = problem.chat()
-        examples: list[Question] = []
-        for turn in self._turns(chat):
-            posed = _posed(problem, chat, turn.start)
-            prompt, pieces = self._encode(problem, posed.prompt, chat[turn.start : turn.stop])
-            so_far = examples[-1].prompt + examples[-1].demonstration if examples else []
+            ids = replace(self.chat, raw=True).encode_prompt(problem.prompt)
+            return [_example(problem, ids[:1], [(self.chat.with_stop(ids[1:]), True)])]
+        messages = problem.chat()
+        examples: list[Posed] = []
+        for turn in self._turns(messages):
+            posed = _posed(problem, messages, turn.start)
+            prompt, pieces = self._encode(problem, posed.prompt, messages[turn.start : turn.stop])
+            so_far = _tokens(examples[-1]) if examples else []
             if so_far and prompt[: len(so_far)] == so_far:
-                examples[-1] = _extended(examples[-1], [(prompt[len(so_far) :], False), *pieces])
+                _extend(examples[-1].given[0], [(prompt[len(so_far) :], False), *pieces])
             elif pieces:
-                examples.append(_extended(Question(posed, prompt, []), pieces))
+                examples.append(_example(posed, prompt, pieces))
         return examples
 
     def all_tokens(self, chat: list[Message]) -> list[int]:
-        examples = self.examples(Problem("", conversation=chat))
-        return [token for example in examples for token in example.prompt + example.demonstration]
+        return [token for example in self.examples(Problem("", conversation=chat)) for token in _tokens(example)]
 
     def used_messages(self, problem: Problem) -> list[Message]:
         """The conversation up to its last trained answer."""
@@ -96,14 +110,14 @@ class Imitation:
         return turns
 
     def _encode(self, problem: Problem, history: Prompt, messages: list[Message]) -> tuple[list[int], list[Piece]]:
-        tokenizer, raw = self.tokenizer, self.raw or problem.raw
+        chat = replace(self.chat, raw=True) if problem.raw else self.chat
         if self.toolbox:
-            return tokenizer.encode_prompt(history, raw), self.toolbox.format.pieces(history, messages)
+            return chat.encode_prompt(history), self.toolbox.format.pieces(history, messages)
         (answer,) = messages
         if history is problem.prompt and as_messages(history)[-1]["role"] == "assistant":  # a begun answer goes on
-            return tokenizer.encode_prompt(history, raw), [(tokenizer.encode_completion(answer["content"], raw), True)]
-        prompt, ids = tokenizer.encode_turn(history, answer, raw)
-        if answer.get("tool_calls") and not tokenizer.decode(ids).strip():
+            return chat.encode_prompt(history), [(chat.encode_completion(answer["content"]), True)]
+        prompt, ids = chat.encode_turn(history, answer)
+        if answer.get("tool_calls") and not chat.decode(ids).strip():
             return prompt, []  # the template has dropped the call, and an empty answer must not take its place
         return prompt, [(ids, True)]
 
@@ -126,10 +140,18 @@ def _posed(problem: Problem, chat: list[Message], start: int) -> Problem:
     return replace(problem, prompt=chat[:start], answer=problem.answer if answers_the_last_question else None)
 
 
-def _extended(example: Question, pieces: list[Piece]) -> Question:
-    tokens, told = list(example.demonstration), set(example.told)
+def _example(problem: Problem, prompt: list[int], pieces: list[Piece]) -> Posed:
+    episode = given_episode(problem, prompt, [], problem.demonstration)
+    _extend(episode, pieces)
+    return Posed(problem, prompt, (episode,))
+
+
+def _extend(episode: Episode, pieces: list[Piece]) -> None:
     for ids, is_trained in pieces:
         if not is_trained:
-            told.update(range(len(tokens), len(tokens) + len(ids)))
-        tokens += ids
-    return example._replace(demonstration=tokens, told=told)
+            episode.told.update(range(len(episode.completion), len(episode.completion) + len(ids)))
+        episode.completion += ids
+
+
+def _tokens(example: Posed) -> list[int]:
+    return example.prompt + example.given[0].completion

@@ -1,6 +1,7 @@
-"""Figures from several attempts at each held-out problem."""
+"""Figures from several episodes of each held-out problem."""
 
 import functools
+import json
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -9,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nanorl.answers.check import vote
-from nanorl.collect import Attempt
+from nanorl.rollouts import Episode
+from nanorl.tasks.scoring import Log, last_turn
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -42,35 +44,30 @@ def majority_at_k(samples: int, correct: int, wrong: Sequence[int], k: int) -> f
     if not 1 <= k <= samples:
         raise ValueError(f"maj@{k} needs at least {k} samples of each problem, and there are {samples}")
     keep = k / samples
-    # The distribution of a sum is a convolution, and so a product of Fourier transforms. Their period need only be
-    # so long that the number kept is never that far from k: nine standard deviations, and a margin for small k.
-    period = 20 + math.ceil(9 * math.sqrt(k * (1 - keep)))
-    angles = -2j * np.pi * np.fft.rfftfreq(period)
-    one_sample = 1 - keep + keep * np.exp(angles)
-
-    answers_with = Counter(wrong)  # a number of votes -> how many wrong answers have it
-    exactly, at_most = {}, {}  # votes -> the transforms for keeping so many of them, [kept, frequencies]
-    for votes in answers_with:
-        exactly[votes] = _binomial(votes, keep)[:, None] * np.exp(np.outer(range(votes + 1), angles))
-        at_most[votes] = exactly[votes].cumsum(0)
-
     wins = 0.0
     for right, chance in enumerate(_binomial(correct, keep)[: k + 1]):  # the right answer's votes in the subset
         if right == 0 or chance < 1e-15:
             continue
-        rivals = {votes: count for votes, count in answers_with.items() if votes >= right}
-        harmless = samples - correct - sum(votes * count for votes, count in rivals.items())
-        lots, weights = _lots(sum(rivals.values()))
-        unbeaten = np.outer(weights, one_sample**harmless)  # [lots, frequencies]
-        for votes, count in rivals.items():
-            unbeaten *= (at_most[votes][right - 1] + lots[:, None] * exactly[votes][right]) ** count
-        wins += chance * np.fft.irfft(unbeaten.sum(0), period)[(k - right) % period]
-    return abs(round(float(wins / _binomial(samples, keep)[k]), 10))  # rounding must not take it outside 0 to 1
+        rivals = [votes for votes in wrong if votes >= right]
+        for lot, weight in zip(*_lots(min(len(rivals), k // right)), strict=True):
+            # others[n] is the chance that n of the other samples are kept, and that no rival wins with them.
+            others = _binomial(samples - correct - sum(rivals), keep)
+            for votes in rivals:
+                losing = _binomial(votes, keep)[: right + 1].copy()
+                losing[right] *= lot  # a tie
+                others = np.convolve(others, losing)[: k - right + 1]
+            if k - right < len(others):
+                wins += chance * weight * others[k - right]
+    return round(float(wins / _binomial(samples, keep)[k]), 10)  # rounding must not take it above 1
 
 
+@functools.lru_cache(maxsize=1024)
 def _binomial(trials: int, chance: float) -> np.ndarray:
     """The chances of 0, 1, 2 ... successes. The textbook formula overflows from about 1,030 trials on."""
-    return np.fft.irfft(np.fft.rfft([1 - chance, chance], trials + 2) ** trials, trials + 2)[:-1]
+    chances = np.ones(1)
+    for _ in range(trials):
+        chances = np.convolve(chances, [1 - chance, chance])
+    return chances
 
 
 @functools.cache
@@ -83,27 +80,30 @@ def _lots(rivals: int) -> tuple[np.ndarray, np.ndarray]:
     return (points + 1) / 2, weights / 2
 
 
-def by_problem(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+def problem_of(log: Log) -> str:
     """Rows with one prompt and one gold answer are copies of one problem. Other columns, such as an id, may differ."""
+    return json.dumps([log["prompt"] or log["completion"], log["gold"], log.get("seed")])  # a pair may have no prompt
+
+
+def by_problem(episodes: Sequence[Episode]) -> list[list[Episode]]:
     pooled = defaultdict(list)
-    for attempt in attempts:
-        problem = attempt.question.problem
-        pooled[problem.key, problem.answer, attempt.question.seed].append(attempt)
+    for episode in episodes:
+        pooled[problem_of(episode.log)].append(episode)
     return list(pooled.values())
 
 
-def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
+def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
     """Each figure is a mean over distinct problems, and `NAME/se` is its standard error over them."""
-    problems = by_problem(attempts)
+    problems = by_problem(episodes)
     fewest = min(len(problem) for problem in problems)  # so that every @k figure covers every problem
-    per_row = len(attempts) // len({attempt.episode.group for attempt in attempts})
+    per_row = len(episodes) // len({episode.group for episode in episodes})
     counts = sorted({per_row, fewest})
     sizes = sorted({*counts, *(2**power for power in range(fewest.bit_length()))})
 
     per_problem = defaultdict(list)
     for problem in problems:
         figures = _of_completions(problem, sizes)
-        if problem[0].correct is not None:
+        if problem[0].log.get("correct") is not None:
             figures |= _of_answers(problem, counts, sizes)
         for name, value in figures.items():
             per_problem[name].append(value)
@@ -118,44 +118,42 @@ def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
     return summary
 
 
-def _of_completions(attempts: list[Attempt], sizes: list[int]) -> dict[str, float]:
+def _of_completions(episodes: list[Episode], sizes: list[int]) -> dict[str, float]:
+    logs = [episode.log for episode in episodes]
     figures = {
-        "length": statistics.fmean(attempt.episode.action_count for attempt in attempts),
-        "truncated": statistics.fmean(not attempt.episode.finished for attempt in attempts),
+        "length": statistics.fmean(episode.action_count for episode in episodes),
+        "truncated": statistics.fmean(not episode.finished for episode in episodes),
     }
-    if attempts[0].calls is not None:
-        figures["tools/used"] = statistics.fmean(bool(attempt.calls) for attempt in attempts)
-    figures |= of_environments(attempts)
-    if len(attempts[0].rewards) > 1:
-        for name in attempts[0].rewards:
-            values = [attempt.rewards[name] for attempt in attempts]
-            applied = [value for value in values if value is not None]
+    if "calls" in logs[0]:
+        figures["tools/used"] = statistics.fmean(bool(log["calls"]) for log in logs)
+    figures |= of_environments(logs)
+    if len(logs[0]["rewards"]) > 1:
+        for name in logs[0]["rewards"]:
+            applied = [log["rewards"][name] for log in logs if log["rewards"][name] is not None]
             if applied:
                 figures[f"rewards/{name}"] = statistics.fmean(applied)
-    scores = [attempt.score for attempt in attempts if attempt.score is not None]
+    scores = [log["reward"] for log in logs if log["reward"] is not None]
     if scores:
         figures["reward"] = statistics.fmean(scores)
         figures |= {f"best@{k}": best_of_k(scores, k) for k in sizes if k <= len(scores)}
     return figures
 
 
-def of_environments(attempts: Sequence[Attempt]) -> dict[str, float]:
-    """The turns, and each number of an environment's `info`, as the mean over the episodes that have it."""
+def of_environments(logs: Sequence[Log]) -> dict[str, float]:
+    """A game's turns, and each number of its `info`, as the mean over the episodes that have it."""
     values: dict[str, list[float]] = defaultdict(list)
-    for attempt in attempts:
-        if attempt.record and attempt.record.turns is not None:
-            values["turns"].append(attempt.turns)
-            for name, value in attempt.record.info.items():
+    for log in logs:
+        if "turns" in log:
+            values["turns"].append(len(log["turns"]))
+            for name, value in log["info"].items():
                 values[f"env/{name}"].append(value)
     return {name: statistics.fmean(values[name]) for name in sorted(values)}
 
 
-def _of_answers(attempts: list[Attempt], counts: list[int], sizes: list[int]) -> dict[str, float]:
-    n = len(attempts)
-    correct = sum(bool(attempt.correct) for attempt in attempts)
-    gold = attempts[0].question.problem.answer or ""
-    mistaken = [attempt for attempt in attempts if attempt.episode.finished and not attempt.correct]
-    votes = Counter(vote(attempt.last_turn, gold) for attempt in mistaken)
+def _of_answers(episodes: list[Episode], counts: list[int], sizes: list[int]) -> dict[str, float]:
+    n, logs = len(episodes), [episode.log for episode in episodes]
+    correct = sum(bool(log["correct"]) for log in logs)
+    votes = Counter(vote(last_turn(log), log["gold"]) for log in logs if log["finished"] and not log["correct"])
     wrong = [count for answer, count in votes.items() if answer is not None]
 
     figures = {"accuracy": correct / n} | {f"mean@{count}": correct / n for count in counts}

@@ -3,15 +3,15 @@
 import itertools
 from random import Random
 
-from nanorl.data.problems import Problem, Task, hold_out
+from nanorl.data.problems import Problem, Split, hold_out
 
 
-def _hold_out_first(count: int, problems: list[Problem]) -> Task:
+def _hold_out_first(count: int, problems: list[Problem]) -> Split:
     prompts = [str(problem.prompt) for problem in problems]
     return hold_out(problems, prompts, set(prompts[:count]))
 
 
-def addition() -> Task:
+def addition() -> Split:
     """ "47+38=" -> "85". A held-out sum is unseen in either order."""
     pairs = list(itertools.combinations_with_replacement(range(10, 100), 2))
     Random("addition").shuffle(pairs)
@@ -20,7 +20,7 @@ def addition() -> Task:
     return _hold_out_first(sum(len({a, b}) for a, b in pairs[:500]), problems)
 
 
-def sorting() -> Task:
+def sorting() -> Split:
     """ "cabca=" -> "aabcc". Answers have 3 to 24 letters, so the length normalisers matter here."""
     random = Random("sorting")
     words: dict[str, str] = {}  # by their answer, so that no held-out answer is ever trained on
@@ -32,7 +32,7 @@ def sorting() -> Task:
     return _hold_out_first(1000, problems)
 
 
-def long_sums() -> Task:
+def long_sums() -> Split:
     """ "512+377+908+146=" -> "1943". One demonstration in five asks the calculator, and the others answer at once."""
     random, problems = Random("calculator"), []
     for numbers in dict.fromkeys(tuple(sorted(random.choices(range(100, 1000), k=4))) for _ in range(20_000)):
@@ -75,7 +75,7 @@ _NAMES = ["Ada", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", 
 _THINGS = ["apples", "books", "cards", "coins", "cups", "marbles", "pens", "shells", "stamps", "toys"]
 
 
-def word_problems() -> Task:
+def word_problems() -> Split:
     """One-step story sums. Held-out problems have both wordings and pairs of numbers that training lacks.
 
     RL can only reinforce arithmetic that a model has. Given the equation, SmolLM2-135M adds such numbers four
@@ -94,4 +94,4 @@ def word_problems() -> Task:
         answer = a + sign * b
         return Problem(f"Question: {prompt}\nShort answer:", str(answer), demonstration=f"The answer is {answer}.")
 
-    return Task([problem(held_out=False) for _ in range(4000)], [problem(held_out=True) for _ in range(500)])
+    return Split([problem(held_out=False) for _ in range(4000)], [problem(held_out=True) for _ in range(500)])

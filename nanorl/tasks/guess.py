@@ -1,8 +1,13 @@
 """The built-in game. It has Gymnasium's interface, and you can copy it as the start of your own environment."""
 
+import functools
 import re
 from random import Random
 from typing import Any
+
+from nanorl.collect import TRAINING_SEEDS
+from nanorl.pretrained import Chat
+from nanorl.rollouts import Episode
 
 NUMBERS = range(10, 40)
 GUESSES = 5
@@ -50,3 +55,20 @@ def random_play(seed: int) -> list[str]:
             return [*texts, str(guess)]
         texts += [str(guess), reply]
         possible = [number for number in possible if (number > guess if reply == "higher" else number < guess)]
+
+
+def demonstrations(chat: Chat) -> list[list[Episode]]:
+    """That player's games in tokens, each as a group of one."""
+    encode = functools.cache(chat.encode)
+    groups = []
+    for seed in TRAINING_SEEDS[:20_000]:
+        prompt, *texts = random_play(seed)
+        episode = Episode(encode(prompt), finished=True)
+        for turn, text in enumerate(texts):
+            if turn % 2:
+                episode.append_observation(encode(text))
+            else:
+                for token in encode(text) + chat.stop_ids[:1]:
+                    episode.append_action(token, 0.0)
+        groups.append([episode])
+    return groups

@@ -8,39 +8,20 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from nanorl.collect import Question
-from nanorl.pretrained.tokenizer import Prompt
+from nanorl.data.problems import Problem
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import TrainingStopped, UserError, printable, warn
 from nanorl.support.guest import Failed
-from nanorl.support.user_code import describe
-from nanorl.support.worker import Task, Worker
+from nanorl.support.user_code import describe, import_function, name_of
+from nanorl.support.worker import Pending, Worker
+from nanorl.tasks.catalog import TASKS
+from nanorl.tools.functions import tool_class
 
 _SECONDS_TO_CLOSE = 30
-
-
-class Turn(NamedTuple):
-    action: str
-    observation: str
-    reward: float
-
-
-@dataclass
-class Record:
-    """What the rewards and the logs get to know of an episode."""
-
-    seed: int
-    prompt: Prompt = ""
-    turns: list[Turn] | None = None  # None for a class of tools, whose episodes have calls instead
-    info: dict[str, float] = field(default_factory=dict)  # the last value of each number in `info`
-    instance: Any = None  # the user's object
-    total_reward: Callable[[], Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"instance": None, "total_reward": None}  # these may be impossible to send to a rank
 
 
 @dataclass
@@ -51,11 +32,15 @@ class Maker:
     make: Callable[[], Any]
     seconds: float  # the longest that a call may take
     has_tools: bool = False  # it is a class of tools, and not in Gymnasium's shape
-    is_ours: bool = False
+    is_ours: bool = False  # then it needs no thread
     delay: float = 0.0  # seconds by which its recent steps have held the sampler up
     hosts: "list[Host]" = field(default_factory=list)  # of the episodes that are open
     in_use: set[int] = field(default_factory=set)  # the ids of their objects
     warned_of: set[str] = field(default_factory=set)
+
+    @property
+    def pays(self) -> bool:
+        return not self.has_tools or hasattr(self.make, "get_reward")
 
     @property
     def is_slow(self) -> bool:
@@ -65,12 +50,6 @@ class Maker:
     def note_step(self, seconds: float) -> None:
         """Each step may take 2 ms. One long step, such as a first one that imports something, is not enough."""
         self.delay = min(max(self.delay + min(seconds, 0.3) - 0.002, 0.0), 1.0)
-
-    def instance(self, seed: int) -> Any:
-        """An environment that draws from a global generator then still sets a whole group the same problem."""
-        random.seed(seed)
-        np.random.seed(seed)
-        return self.make()
 
     def close_all(self) -> None:
         """All at once, so that slow ones wait together."""
@@ -85,32 +64,55 @@ class Maker:
             self.warned_of.add(topic)
             warn(printable(message))
 
-    def episode_name(self, question: Question) -> str:
-        row = f" and {question.problem.origin}" if question.problem.row is not None else ""
-        return f"the environment {self.name}, with the seed {question.seed}{row}"
+
+def load_maker(settings: TaskSettings) -> Maker | None:
+    """From --env, or from a class among --tools."""
+    spec, seconds = settings.env, settings.env_seconds
+    if spec is None:
+        with_state = tool_class(settings.tools)
+        return Maker(name_of(with_state), with_state, seconds, has_tools=True) if with_state else None
+    if settings.tools not in ((), ("none",)):
+        raise UserError("give --env or --tools, and not both. An environment can call tools itself, in its step.")
+    if settings.prompt_template:
+        raise UserError("--prompt-template does nothing with --env, whose reset writes the prompt.")
+    if callable(spec):
+        return Maker(name_of(spec), spec, seconds)
+    if spec in TASKS and (game := TASKS[spec].game):
+        return Maker(spec, game, seconds, is_ours=True)
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise UserError(f"--env {spec}: expected file.py:name or module:name, of a class or a function.")
+    return Maker(name, import_function(source, name), seconds)
 
 
 class Host:
     """The user's object for one episode, and the thread that it lives in."""
 
-    def __init__(self, maker: Maker, question: Question) -> None:
+    def __init__(self, maker: Maker, problem: Problem, seed: int) -> None:
         self.maker = maker
-        self.question = question
-        self.name = maker.episode_name(question)
-        self.record = Record(question.seed)
+        self.seed = seed
+        row = f" and {problem.origin}" if problem.row is not None else ""
+        self.name = f"the environment {maker.name}, with the seed {seed}{row}"
+        self.instance: Any = None
         self._worker: Worker | None = None
-        self._closing: Task | None = None
+        self._closing: Pending | None = None
 
     def open(self) -> Any:
         """Make the object. Whoever plays the episode calls `maker.close_all` in the end."""
         self._worker = None if self.maker.is_ours else Worker()
         self.maker.hosts.append(self)
-        instance = self.call("making it", functools.partial(self.maker.instance, self.question.seed))
+        instance = self.call("making it", self._make)
         if id(instance) in self.maker.in_use:
             raise self.error("another episode has the same object. Make a new one for each")
         self.maker.in_use.add(id(instance))
-        self.record.instance = instance
+        self.instance = instance
         return instance
+
+    def _make(self) -> Any:
+        """An environment that draws from a global generator then still sets a whole group the same problem."""
+        random.seed(self.seed)
+        np.random.seed(self.seed)
+        return self.maker.make()
 
     def call(self, what: str, work: Callable[[], Any]) -> Any:
         if self._worker is None:
@@ -123,16 +125,16 @@ class Host:
         @functools.wraps(method)
         def tool(*arguments: Any, **keywords: Any) -> Any:
             assert self._worker
-            task = self._worker.start(functools.partial(method, *arguments, **keywords))
+            call = self._worker.start(functools.partial(method, *arguments, **keywords))
             try:
-                return self._worker.wait(task, self.name, math.inf)
+                return self._worker.wait(call, self.name, math.inf)
             except Failed as failure:
                 raise failure.error from None
 
         return tool
 
     def start_closing(self) -> None:
-        instance = self.record.instance
+        instance = self.instance
         if self._worker is None or self.maker.has_tools:  # there, `close` would be a tool like any other
             return
         if self._worker.is_stuck():
@@ -150,10 +152,10 @@ class Host:
         if self._worker:
             self._worker.end()
 
-    def _result(self, what: str, task: Task, seconds: float) -> Any:
+    def _result(self, what: str, call: Pending, seconds: float) -> Any:
         assert self._worker
         try:
-            return self._worker.wait(task, self.name, seconds)
+            return self._worker.wait(call, self.name, seconds)
         except Failed as failure:
             raise self.error(f"{what} raised {describe(failure.error)}") from failure.error
         except TimeoutError:

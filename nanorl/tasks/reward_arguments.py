@@ -18,7 +18,7 @@ _UNCHANGEABLE = (str, int, float, bool, type(None))
 class Arguments:
     """For one batch of completions. Most values are lists, with an entry for each completion."""
 
-    ours: dict[str, Any]  # `answer` and those of ARGUMENTS, with `records` in place of `environments`
+    ours: dict[str, Any]  # `answer` and those of ARGUMENTS, with `envs` in place of `environments`
     reshaped: dict[str, list[Any]]  # `prompts` and `completions`, in the form that --reward-input asks for
     columns: dict[str, list[Any]]
     origins: list[str]  # where each row came from, for messages
@@ -26,11 +26,11 @@ class Arguments:
     def for_user(self, function: Callable[..., Any]) -> dict[str, Any]:
         """Copies of those that it takes. A column wins over a value of ours with the same name."""
         ours = dict(self.ours)
-        records = ours.pop("records")
+        hosts = [env.host for env in ours.pop("envs")]
         offered = ours | self.reshaped | self.columns
         if needs_our_completions(function):
             offered["completions"] = self.reshaped["completions"]
-        objects = {"environments": [record.instance for record in records]} if all(records) else {}
+        objects = {"environments": [host.instance for host in hosts]} if all(hosts) else {}
         return accepted(function, objects) | own_copy(accepted(function, offered))
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from nanorl.engine.batching import micro_batches
 from nanorl.logprobs import sequence_scores
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, open_model
-from nanorl.pretrained.tokenizer import Prompt
+from nanorl.pretrained.chat import Prompt
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.support.console import UserError
 
@@ -29,6 +30,7 @@ class RewardModel:
     def __init__(self, name: str) -> None:
         self.name = name
         self.source = open_reward_model(name, "--reward")
+        self.chat = replace(self.source.tokenizer, raw=self.source.raw)
         self.unfinished_score, self.micro_batch_tokens = -1.0, 4096
         self.model: Transformer | None = None  # each rank has a whole one, once the device is known
 
@@ -36,7 +38,7 @@ class RewardModel:
         """It learned from whole answers, so its opinion of a cut-off one means nothing: those get a fixed score."""
         texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
         rows = [row for row, ended in enumerate(finished) if ended]
-        ids = [self.source.tokenizer.encode_dialogue(prompts[row], texts[row], self.source.raw) for row in rows]
+        ids = [self.chat.encode_dialogue(prompts[row], texts[row]) for row in rows]
         longest, context = max(map(len, ids), default=0), self.source.arch.context
         if longest > context:
             raise ValueError(f"a text has {longest:,} tokens, and it reads {context:,}. Lower --max-new-tokens")

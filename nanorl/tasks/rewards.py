@@ -15,8 +15,7 @@ from nanorl.support.console import UserError, brief, warn
 from nanorl.support.settings import as_items, path_text
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tasks import verl_rewards
-from nanorl.tasks.built_in_rewards import BUILT_IN
-from nanorl.tasks.environments import environment_reward
+from nanorl.tasks.built_in_rewards import BUILT_IN, environment
 from nanorl.tasks.reward_arguments import ARGUMENTS, Arguments, accepted, needs_our_completions, required, taken
 from nanorl.tasks.reward_model import RewardModel
 
@@ -76,7 +75,7 @@ class Reward:
 
     @property
     def _is_ours(self) -> bool:
-        return self.function in (*BUILT_IN.values(), environment_reward) or isinstance(self.function, RewardModel)
+        return self.function in (*BUILT_IN.values(), environment) or isinstance(self.function, RewardModel)
 
     def check_arguments(self, columns: Collection[str]) -> None:
         verl_names = verl_rewards.shape_of(self.function)
@@ -176,7 +175,3 @@ def _load(spec: RewardSpec) -> tuple[str, Callable[..., Any], float]:
         return "model", RewardModel(file), weight
     found: Any = import_function(file, name) if file else BUILT_IN[name]
     return name, found, weight
-
-
-def reward_models(rewards: Collection[Reward]) -> list[RewardModel]:
-    return [reward.function for reward in rewards if isinstance(reward.function, RewardModel)]

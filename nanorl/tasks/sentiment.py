@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 
 from nanorl.data.download import fetch
-from nanorl.data.problems import Problem, Task, hold_out, tenth_by_hash
+from nanorl.data.problems import Problem, Split, hold_out, tenth_by_hash
 from nanorl.support.console import UserError
 from nanorl.support.text import decode
 
@@ -18,15 +18,15 @@ _REMEDY = f"Pass rt-polaritydata.tar.gz, or a folder with {' and '.join(_FILES)}
 _OPENING, _LONGEST = 3, 18  # words of a prompt, and of a sentence that the policy imitates
 
 
-def load(data: Path | None, pairs: bool) -> Task:
+def load(data: Path | None, pairs: bool) -> Split:
     """A sentence is held out by its opening words, so no stage trains on a held-out prompt."""
     source = data or fetch(URL, "sentiment", _REMEDY)
     positive, negative = (_by_opening(_sentences(source, name)) for name in _FILES)
     arrange = _paired if pairs else _short
-    return Task(arrange(positive.train, negative.train), arrange(positive.held_out, negative.held_out))
+    return Split(arrange(positive.train, negative.train), arrange(positive.held_out, negative.held_out))
 
 
-def _by_opening(sentences: list[Problem]) -> Task:
+def _by_opening(sentences: list[Problem]) -> Split:
     openings = [str(sentence.prompt) for sentence in sentences]
     return hold_out(sentences, openings, tenth_by_hash(openings))
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nanorl.data.cells import strings_in
-from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import Message, map_strings
+from nanorl.pretrained import Chat
+from nanorl.pretrained.chat import Message, map_strings
 
 Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
 
@@ -22,10 +22,10 @@ _TURN_MARKER = re.compile(
 
 
 class Survival:
-    def __init__(self, tokenizer: Tokenizer, encode: Encode, raw: bool) -> None:
+    def __init__(self, tokenizer: Chat, encode: Encode) -> None:
         self._tokenizer = tokenizer
         self._encode = encode
-        self._uses_template = tokenizer.has_template and not raw
+        self._uses_template = tokenizer.uses_template
         self._losses: dict[str, list[str]] = {}  # for each conversation of probes that we have tried
         self._end_of_a_prompt = ""  # what the template puts after a question
         if self._uses_template:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nanorl.data.download import fetch
-from nanorl.data.problems import Problem, Task, hold_out, tenth_by_hash
+from nanorl.data.problems import Problem, Split, hold_out, tenth_by_hash
 from nanorl.data.reader import read_problems
 from nanorl.support.console import UserError
 
@@ -14,7 +14,7 @@ COMPARISONS = [f"dataset/comparisons/batch{number}.json" for number in (*range(3
 _REMEDY = "Pass one file as --data, or a folder with the comparisons as batch*.json and the posts as train.jsonl."
 
 
-def load(data: Path | None, pairs: bool) -> Task:
+def load(data: Path | None, pairs: bool) -> Split:
     """Posts recur, within the comparisons and in both sets. So one is held out by its title, from every stage."""
     if data is None:
         files = [fetch(f"{URL}/{name}", "tldr", _REMEDY) for name in (COMPARISONS if pairs else POSTS)]

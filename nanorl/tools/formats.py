@@ -9,12 +9,14 @@ import functools
 import inspect
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import Message
+from nanorl.pretrained import Chat
+from nanorl.pretrained.chat import Message
 from nanorl.support.console import UserError
-from nanorl.tools.functions import Call, Tools, failure, schema
+from nanorl.tools.functions import Call, Tools, failure
+from nanorl.tools.schemas import schema
 
 Piece = tuple[list[int], bool]  # tokens, and whether the policy writes them
 _SHAPE = '{"name": ..., "arguments": {...}}'
@@ -46,15 +48,16 @@ class Tags:
     before, after = "\n<tool_response>\n", "\n</tool_response>\n"
     shown_reply = re.compile(r"(?<=</tool_call>)(\s*<tool_response>.*?</tool_response>\n?)", re.DOTALL)
 
-    def __init__(self, tokenizer: Tokenizer, tools: Tools) -> None:
-        self.tokenizer, self.tools = tokenizer, tools
-        self._closes = functools.cache(lambda token: self.closer in tokenizer.decode([token], special=True))
+    def __init__(self, chat: Chat, tools: Tools) -> None:
+        self.tools = tools
+        self.chat = self._offering_tools(chat)
+        self._closes = functools.cache(lambda token: self.closer in chat.decode([token], special=True))
 
-    def announce(self) -> None:
-        """Put the tools into every prompt."""
+    def _offering_tools(self, chat: Chat) -> Chat:
+        """One that puts the tools into every prompt."""
         listed = "\n".join(json.dumps(schema(*tool)["function"]) for tool in self.tools.items())
         offer = f"To use one of these tools, write <tool_call>{_SHAPE}</tool_call>.\n{listed}"
-        self.tokenizer.system = "\n\n".join(filter(None, [self.tokenizer.system, offer]))
+        return replace(chat, system="\n\n".join(filter(None, [chat.system, offer])))
 
     def may_close(self, token: int) -> bool:
         """A quick test, since it is asked of every token."""
@@ -62,7 +65,7 @@ class Tags:
 
     def calls(self, turn: list[int]) -> list[Call]:
         """Those that the last token of this turn has just completed."""
-        found = self.call.search(self.tokenizer.decode(turn, special=True))
+        found = self.call.search(self.chat.decode(turn, special=True))
         return [self._read(found[1])] if found else []
 
     def _read(self, text: str) -> Call:
@@ -72,7 +75,7 @@ class Tags:
         return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments})}</tool_call>"
 
     def reply(self, calls: list[Call]) -> list[int]:
-        return self.tokenizer.encode(self.before + calls[0].result + self.after)
+        return self.chat.encode(self.before + calls[0].result + self.after)
 
     def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
         """A demonstration, cut where an episode would be, so that both are tokenized alike."""
@@ -84,8 +87,8 @@ class Tags:
             else:
                 text, waiting = text + message["content"], _calls_of(message)
         parts = self.shown_reply.split(text + "".join(map(self._written, waiting[:1])))
-        pieces = [(self.tokenizer.encode(part), number % 2 == 0) for number, part in enumerate(parts)]
-        return pieces if waiting else [*pieces, (self.tokenizer.stop_ids[:1], True)]  # after a call, the tool speaks
+        pieces = [(self.chat.encode(part), number % 2 == 0) for number, part in enumerate(parts)]
+        return pieces if waiting else [*pieces, (self.chat.stop_ids[:1], True)]  # after a call, the tool speaks
 
 
 class Inline(Tags):
@@ -93,10 +96,11 @@ class Inline(Tags):
     before, after = "", ">>"
     shown_reply = re.compile(r"(?<==)([^<>=\n]*>>)")
 
-    def announce(self) -> None:
-        """Nothing: a model learns this form from SFT."""
+    def _offering_tools(self, chat: Chat) -> Chat:
+        """The prompts stay as they are: a model learns this form from SFT."""
         if len(self.tools) > 1 or not inspect.signature(*self.tools.values()).parameters:
             raise UserError("--tool-format inline is for one tool with one argument. Use tags.")
+        return chat
 
     def _read(self, text: str) -> Call:
         ((name, function),) = self.tools.items()
@@ -109,32 +113,26 @@ class Inline(Tags):
 class Template(Tags):
     _QUESTION: tuple[Message] = ({"role": "user", "content": "?"},)
 
-    def announce(self) -> None:
-        self.tokenizer.tools = [schema(*tool) for tool in self.tools.items()]
+    def _offering_tools(self, chat: Chat) -> Chat:
+        return replace(chat, tools=[schema(*tool) for tool in self.tools.items()])
 
     def works(self) -> bool:
         """Whether the template shows the model its tools and their replies, and writes a call that we can read."""
         probe, question = Call("probe", {"x": 1}, "a result"), list(self._QUESTION)
-        if not self.tokenizer.has_template:
-            return False
         try:
-            bare = self.tokenizer.encode_chat(question, True)
-            self.announce()
-            offered = self.tokenizer.encode_chat(question, True) != bare
+            offered = self.chat.encode_prompt(question) != replace(self.chat, tools=None).encode_prompt(question)
             asking = {"role": "assistant", "content": "", "tool_calls": as_tool_calls([probe])}
-            _, written = self.tokenizer.encode_turn(question, asking)
+            _, written = self.chat.encode_turn(question, asking)
             readable = bool(written) and self.calls(written) == [probe._replace(result="")]
-            return offered and readable and probe.result in self.tokenizer.decode(self.reply([probe]))
+            return offered and readable and probe.result in self.chat.decode(self.reply([probe]))
         except UserError:
             return False
-        finally:
-            self.tokenizer.tools = None
 
     def may_close(self, token: int) -> bool:
-        return token in self.tokenizer.stop_ids
+        return token in self.chat.stop_ids
 
     def calls(self, turn: list[int]) -> list[Call]:
-        text = self.tokenizer.decode(turn[:-1], special=True).rpartition("</think>")[2].strip()
+        text = self.chat.decode(turn[:-1], special=True).rpartition("</think>")[2].strip()
         if (bare := text.removeprefix("<|python_tag|>")).startswith("{") and _BARE.search(bare):  # Llama 3 has no tags
             return [_from_json(bare)]
         return [_from_json(call.partition("</tool_call>")[0]) for call in text.split("<tool_call>")[1:]]
@@ -146,12 +144,12 @@ class Template(Tags):
             {"role": "assistant", "content": "", "tool_calls": as_tool_calls([Call("f")])},
         ]
         told = [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
-        ends = len(self._stops(self.tokenizer.encode_chat(asked, False)))
-        ids = self.tokenizer.encode_chat(asked + told, True)
+        ends = len(self._stops(self.chat.encode_chat(asked, False)))
+        ids = self.chat.encode_chat(asked + told, True)
         return ids[self._stops(ids)[ends - 1] + 1 :] if ends else []
 
     def _stops(self, ids: list[int]) -> list[int]:
-        return [place for place, token in enumerate(ids) if token in self.tokenizer.stop_ids]
+        return [place for place, token in enumerate(ids) if token in self.chat.stop_ids]
 
     def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
         pieces: list[Piece] = []
@@ -167,15 +165,14 @@ class Template(Tags):
             if told:
                 pieces.append((self.reply(told), False))
                 told = []
-            pieces.append((self.tokenizer.encode_turn(prompt, message)[1], True))
+            pieces.append((self.chat.encode_turn(prompt, message)[1], True))
         return pieces
 
 
-def choose_format(name: str, tokenizer: Tokenizer, tools: Tools, raw: bool) -> Tags:
-    own = name in ("auto", "template") and not raw and Template(tokenizer, tools).works()
-    if name == "template" and not own:
+def choose_format(name: str, chat: Chat, tools: Tools) -> Tags:
+    if name in ("auto", "template") and chat.uses_template and Template(chat, tools).works():
+        return Template(chat, tools)
+    if name == "template":
         raise UserError("--tool-format template: this model has no chat template with JSON tool calls. Use tags.")
-    inline = name == "inline" or (name == "auto" and list(tools) == ["calculator"])
-    chosen = (Template if own else Inline if inline else Tags)(tokenizer, tools)
-    chosen.announce()
-    return chosen
+    is_inline = name == "inline" or (name == "auto" and list(tools) == ["calculator"])
+    return Inline(chat, tools) if is_inline else Tags(chat, tools)

@@ -13,7 +13,6 @@ from nanorl.support.console import UserError, brief, printable, warn
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
-from nanorl.tools.schemas import schema as schema
 
 _warned: set[tuple[str, str]] = set()  # (a tool's name, what went wrong)
 

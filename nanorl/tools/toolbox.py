@@ -1,10 +1,10 @@
-"""The text side of `env.ToolUse`: notice a call in an action, run it, and write the reply within the limits."""
+"""Notice a tool call in an action, run it, and write the reply within the limits."""
 
 import itertools
 
 from nanorl.data.settings import TaskSettings
-from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import Message
+from nanorl.pretrained import Chat
+from nanorl.pretrained.chat import Message
 from nanorl.rollouts import Episode
 from nanorl.tools import functions
 from nanorl.tools.calculator import calculator
@@ -15,12 +15,12 @@ _CHARACTERS_PER_TOKEN = 64  # more than any token has, so that a huge result nee
 
 
 class Toolbox:
-    def __init__(self, tools: Tools, tokenizer: Tokenizer, settings: TaskSettings) -> None:
+    def __init__(self, tools: Tools, chat: Chat, settings: TaskSettings) -> None:
         self.tools = tools
-        self.tokenizer = tokenizer
         self.settings = settings
         self.max_turns = settings.max_turns or 8
-        self.format = choose_format(settings.tool_format, tokenizer, tools, settings.raw)
+        self.format = choose_format(settings.tool_format, chat, tools)
+        self.chat = self.format.chat  # its prompts offer the tools
         # The calculator answers at once. Without threads the batches, and with them the rounding, repeat exactly.
         self.is_slow = list(tools.values()) != [calculator]
 
@@ -42,11 +42,11 @@ class Toolbox:
         return results, self.format.reply(results)
 
     def _cut(self, text: str, most_tokens: int) -> str:
-        ids = self.tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * (most_tokens + 1)])
+        ids = self.chat.encode(text[: _CHARACTERS_PER_TOKEN * (most_tokens + 1)])
         if len(ids) <= most_tokens and len(text) <= _CHARACTERS_PER_TOKEN * most_tokens:
             return text
-        mark = self.tokenizer.encode("...")
-        return self.tokenizer.decode(ids[: max(0, most_tokens - len(mark))] + mark)
+        mark = self.chat.encode("...")
+        return self.chat.decode(ids[: max(0, most_tokens - len(mark))] + mark)
 
     def messages(self, episode: Episode, calls: list[Call]) -> list[Message] | None:
         """The episode as TRL shows it to a reward function, unless its format keeps it all in one message."""
@@ -55,7 +55,7 @@ class Toolbox:
         runs = itertools.groupby(zip(episode.completion, episode.acted, strict=True), key=lambda pair: pair[1])
         messages: list[Message] = []
         for turn, ids in enumerate(([token for token, _ in pairs] for acted, pairs in runs if acted), 1):
-            made, text = [call for call in calls if call.turn == turn], self.tokenizer.text(ids)
+            made, text = [call for call in calls if call.turn == turn], self.chat.text(ids)
             if made:
                 text = text.partition("<tool_call>")[0].rstrip() if "<tool_call>" in text else ""
             messages.append(

@@ -8,7 +8,7 @@ import torch
 from nanorl import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.loop import Trainer
-from nanorl.run.algorithms import BUILT_IN
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.sampler import generate
 from tests.identities.world import ARCH, COMPLETIONS, STOP, World, assert_equal, transformer
 

@@ -1,68 +1,45 @@
-"""From problems as text to questions as one model's token ids.
+"""From problems in text to one model's token ids: prompts to sample from, or examples for SFT.
 
 A row that is too long is skipped, never cut: a cut would go through the template or lose the ending.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nanorl.collect import Question
 from nanorl.data.messages import last_question
 from nanorl.data.problems import Problem
-from nanorl.pretrained import Tokenizer
-from nanorl.pretrained.tokenizer import as_messages
+from nanorl.pretrained import Chat
+from nanorl.pretrained.chat import as_messages
 from nanorl.support.console import UserError
-from nanorl.tasks.demonstrations import Imitation
+from nanorl.tasks.demonstrations import Imitation, Posed
 from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival
-from nanorl.tools.toolbox import Toolbox
 
 
-def encode(
-    problems: Sequence[Problem],
-    tokenizer: Tokenizer,
-    *,
-    raw: bool,
-    limit: int,
-    demonstration_limit: int = 0,
-    toolbox: Toolbox | None = None,
-    all_turns: bool = False,
-    name: str = "rows",
-) -> list[Question]:
-    """Prompts to sample from, or with a `demonstration_limit`, examples for SFT. Warnings call the rows `name`."""
-    raw = raw or all(problem.raw for problem in problems)
-    report = RowReport(len(problems), name)
-    if demonstration_limit:
-        imitation = Imitation(tokenizer, toolbox, raw, all_turns)
-        questions = _examples(problems, imitation, limit, demonstration_limit, report)
-    else:
-        posed = [_without_calls(problem) for problem in problems] if toolbox else problems
-        questions = _prompts(posed, tokenizer, raw, limit, report)
-    report.finish()
-    return questions
-
-
-def _prompts(
-    problems: Sequence[Problem], tokenizer: Tokenizer, raw: bool, limit: int, report: RowReport
-) -> list[Question]:
+def pose_prompts(
+    problems: Sequence[Problem], chat: Chat, has_tools: bool, limit: float, report: RowReport
+) -> list[Posed]:
+    if has_tools:
+        problems = [_without_calls(problem) for problem in problems]
+    chats = {False: chat, True: replace(chat, raw=True)}  # by `problem.raw`
     try:
-        prompts = tokenizer.encode_prompts([(problem.prompt, raw or problem.raw) for problem in problems])
+        prompts = {raw: iter(chats[raw].encode_prompts([p.prompt for p in problems if p.raw == raw])) for raw in chats}
     except UserError:  # the template refuses one of them, so find out which
         for problem in problems:
             with naming(problem):
-                tokenizer.encode_prompt(problem.prompt, raw or problem.raw)
+                chats[problem.raw].encode_prompt(problem.prompt)
         raise
-    survival = Survival(tokenizer, functools.partial(tokenizer.encode_prompt, raw=raw), raw)
-    questions = []
-    for problem, prompt in zip(problems, prompts, strict=True):
+    survival = Survival(chat, chat.encode_prompt)
+    rows = []
+    for problem in problems:
+        prompt = next(prompts[problem.raw])
         fault = _prompt_fault(prompt, limit)
         if fault:
             report.skip(problem, fault)
         else:
             report.note(problem, survival.findings(as_messages(problem.prompt)))
-            questions.append(Question(problem, prompt, []))
-    return questions
+            rows.append(Posed(problem, prompt))
+    return rows
 
 
 def _without_calls(problem: Problem) -> Problem:
@@ -73,17 +50,17 @@ def _without_calls(problem: Problem) -> Problem:
     return replace(problem, prompt=prompt[: last_question(prompt) + 1])
 
 
-def _prompt_fault(prompt: list[int], limit: int) -> str | None:
+def _prompt_fault(prompt: list[int], limit: float) -> str | None:
     if not prompt:
         return "no prompt"
     return f"a prompt over {limit:,} tokens (--max-prompt-tokens)" if len(prompt) > limit else None
 
 
-def _examples(
-    problems: Sequence[Problem], imitation: Imitation, limit: int, completion_limit: int, report: RowReport
-) -> list[Question]:
-    survival = Survival(imitation.tokenizer, imitation.all_tokens, imitation.raw)
-    questions = []
+def pose_examples(
+    problems: Sequence[Problem], imitation: Imitation, limit: float, completion_limit: int, report: RowReport
+) -> list[Posed]:
+    survival = Survival(imitation.chat, imitation.all_tokens)
+    rows = []
     for problem in problems:
         with naming(problem):
             examples = imitation.examples(problem)
@@ -91,13 +68,13 @@ def _examples(
         if fault:
             report.skip(problem, fault)
             continue
-        questions += examples
+        rows += examples
         if not problem.document:
             report.note(problem, imitation.findings(problem) + survival.findings(imitation.used_messages(problem)))
-    return questions
+    return rows
 
 
-def _example_fault(problem: Problem, examples: list[Question], limit: int, completion_limit: int) -> str | None:
+def _example_fault(problem: Problem, examples: list[Posed], limit: float, completion_limit: float) -> str | None:
     if problem.labelled_bad:
         return "a label such as false or 0, which marks a bad completion (if it is a class, give --label-column none)"
     if not examples and any(message["role"] == "assistant" for message in problem.chat()):
@@ -108,6 +85,6 @@ def _example_fault(problem: Problem, examples: list[Question], limit: int, compl
         fault = _prompt_fault(example.prompt, limit)
         if fault:
             return fault
-        if len(example.demonstration) > completion_limit:
+        if len(example.given[0].completion) > completion_limit:
             return f"a completion over {completion_limit:,} tokens (--max-new-tokens)"
     return None

@@ -1,7 +1,6 @@
 """Mistakes in a loop or an algorithm of one's own that would otherwise train on, with a wrong gradient."""
 
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +11,6 @@ from nanorl.losses import Algorithm
 from nanorl.model import Transformer
 from nanorl.rollouts import Rollouts
 from nanorl.support.console import UserError, brief
-from nanorl.support.settings import kinds_of, typed
-
-if TYPE_CHECKING:
-    from nanorl.loop import Trainer
 
 
 def collection(algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
@@ -28,14 +23,7 @@ def collection(algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
     }
 
 
-def trainer_fits(trainer: "Trainer", batch: Rollouts) -> None:
-    algorithm, hp = trainer.algorithm, trainer.hp
-    _has_its_models(trainer)
-    for field in fields(Hyperparameters):
-        if isinstance(field.default, str):  # a misspelt choice would switch its term off
-            typed(field.name, getattr(hp, field.name), kinds_of(Hyperparameters)[field.name])
-    if min(hp.epochs, hp.mini_batches) < 1:
-        raise UserError("epochs and mini_batches must be at least 1.")
+def batch_fits(algorithm: Algorithm, hp: Hyperparameters, batch: Rollouts) -> None:
     for name, needed in collection(algorithm, hp).items():
         if batch.collected_with and batch.collected_with[name] != needed:
             raise UserError(
@@ -48,22 +36,23 @@ def trainer_fits(trainer: "Trainer", batch: Rollouts) -> None:
         raise UserError("a pair is two rows with the same prompt and group number, each with its own completion.")
 
 
-def _has_its_models(trainer: "Trainer") -> None:
-    algorithm, hp = trainer.algorithm, trainer.hp
-    if not isinstance(trainer.policy, Learner):
+def models_fit(
+    algorithm: Algorithm, hp: Hyperparameters, policy: Any, reference: Any, critic: Any, teacher: Any
+) -> None:
+    if not isinstance(policy, Learner):
         raise UserError("Trainer needs a Learner as its third argument, such as policy.learner(lr).")
-    if algorithm.scalar_head != trainer.policy.model.arch.scalar_head:
+    if algorithm.scalar_head != policy.model.arch.scalar_head:
         raise UserError("the algorithm and the model differ in `scalar_head`: only one is for a reward model.")
     if hp.kl_coef or algorithm.reference:
-        if not isinstance(trainer.reference, Transformer):
+        if not isinstance(reference, Transformer):
             raise UserError("this algorithm or its KL term needs a reference model, such as deepcopy(policy.model).")
-        if trainer.reference is trainer.policy.model and not trainer.policy.lora:
+        if reference is policy.model and not policy.lora:
             raise UserError("the reference is the very model that learns. Give a copy: deepcopy(policy.model).")
-    if algorithm.teacher and not isinstance(trainer.teacher, Transformer):
+    if algorithm.teacher and not isinstance(teacher, Transformer):
         raise UserError("this algorithm needs a teacher, such as Trainer(..., teacher=nanorl.load(name).model).")
-    if algorithm.teacher and trainer.teacher is trainer.policy.model:
+    if algorithm.teacher and teacher is policy.model:
         raise UserError("the teacher is the very model that learns, so it has nothing to teach. Give another.")
-    if algorithm.critic and not (isinstance(trainer.critic, Learner) and trainer.critic.model.arch.scalar_head):
+    if algorithm.critic and not (isinstance(critic, Learner) and critic.model.arch.scalar_head):
         raise UserError("this algorithm needs a critic with a scalar head, such as policy.critic(lr).")
 
 

@@ -1,0 +1,169 @@
+"""From a Config to all that a run needs, checked and tokenized. Mistakes show here, before any slow work."""
+
+import functools
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+import torch
+
+from nanorl.data.problems import FROM_A_SEED
+from nanorl.data.python_rows import paths_of
+from nanorl.drawing import Sampling
+from nanorl.engine import parallel
+from nanorl.losses import Algorithm
+from nanorl.losses.reinforce import score_function_loss
+from nanorl.losses.sft import unit_advantages
+from nanorl.pretrained import Pretrained, open_model
+from nanorl.report import loggers
+from nanorl.run import hardware, memory, tiny
+from nanorl.run.algorithms import guarded, load_algorithm
+from nanorl.run.assembly import Assembly, assemble, load_work
+from nanorl.run.config import Config
+from nanorl.run.saved_settings import described
+from nanorl.run.teacher import check_before_download, open_teacher
+from nanorl.storage import checkpoints, run_folder
+from nanorl.support.console import UserError, brief, say, speaks, warn
+from nanorl.support.given import given
+from nanorl.tasks.loading import load_split, some_of
+from nanorl.tasks.reward_model import open_reward_model
+
+_LEARNS_FROM = {"samples": "its own samples", "demonstrations": "the data's completions", "pairs": "the data's pairs"}
+
+
+@dataclass(frozen=True)
+class Plan(Assembly):
+    """With what only a training run has."""
+
+    config: Config
+    algorithm: Algorithm
+    critic: Pretrained | None
+    teacher: Pretrained | None
+    teacher_dtype: torch.dtype  # it may tolerate rounding less well than the student does
+    estimate: memory.Estimate
+
+
+def make_plan(config: Config, stack: ExitStack) -> Plan:
+    """It also joins the other ranks, until `stack` closes."""
+    if config.out and not config.resume and speaks():
+        run_folder.check_unused(Path(config.out))  # before a download, and again under the lock
+    loggers.check(config.logger)
+    algorithm = guarded(load_algorithm(config.algo, config.loss_mean))
+    split = load_split(config.task, config.data, config.eval_data, config, pairs=algorithm.source == "pairs")
+    split = replace(split, held_out=some_of(split.held_out, config.eval_problems))
+    work = load_work(config, split, config.reward, algorithm)
+    work = replace(work, rewards=replace(work.rewards, max_steps=config.steps))
+
+    pretrained = _open_start(config, algorithm, stack)
+    _warn_of_doubtful_settings(config, algorithm, pretrained)
+    critic = open_reward_model(config.critic, "--critic") if config.critic else None
+    if critic and critic.tokenizer.vocabulary() != pretrained.tokenizer.vocabulary():
+        raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
+    teacher = open_teacher(config.teacher, pretrained.tokenizer) if config.teacher else None
+
+    device = hardware.choose_device(config.device, pretrained.arch)
+    offloads = config.offload_optimizer or config.offload_reference
+    stack.enter_context(parallel.process_group(device, config.timeout_minutes, even_alone=offloads))
+    with hardware.out_of_memory_says("Use a smaller --model or --reward, or name the --dtype."):
+        assembly = assemble(
+            work,
+            pretrained,
+            device,
+            Sampling(max_new_tokens=config.max_new_tokens, temperature=config.temperature),
+            dtype=config.dtype,
+            max_prompt_tokens=config.max_prompt_tokens,
+            sampler_rows=config.sampler_rows,
+            micro_batch_tokens=config.micro_batch_tokens,
+            context=min(pretrained.arch.context, (teacher or pretrained).arch.context),  # both read whole episodes
+        )
+        teacher_dtype = hardware.choose_dtype(config.dtype, teacher, device) if teacher else assembly.dtype
+    teacher_bytes = memory.parameter_count(teacher.arch) * teacher_dtype.itemsize if teacher else 0
+    config, estimate = _fitted_to_memory(config, assembly, teacher_bytes)
+    plan = Plan(
+        **vars(assembly),
+        config=config,
+        algorithm=algorithm,
+        critic=critic,
+        teacher=teacher,
+        teacher_dtype=teacher_dtype,
+        estimate=estimate,
+    )
+    say(_headline(plan))
+    return plan
+
+
+def _open_start(config: Config, algorithm: Algorithm, stack: ExitStack) -> Pretrained:
+    """A checkpoint is soon removed by its run. So we copy it to start/, with any adapter merged in, and use that."""
+    out = Path(str(config.out))
+    saved = run_folder.saved_config(out) if config.resume else None
+    if not config.model:
+        model = tiny.create(Path(stack.enter_context(tempfile.TemporaryDirectory())), config.task)
+    elif saved and (out / "start").is_dir() and config.model == saved["settings"]["model"]:
+        model = Pretrained(out / "start", may_score=algorithm.scalar_head)
+    else:
+        if config.teacher and not saved:
+            check_before_download(config.teacher, config.model)
+        model = open_model(config.model, may_score=algorithm.scalar_head)
+        if checkpoints.is_checkpoint(Path(config.model)):
+            model = model.with_weights(model.weight)
+    if saved:
+        model.tokenizer = replace(model.tokenizer, today=datetime.fromisoformat(saved["began"]))
+    return model
+
+
+def _fitted_to_memory(config: Config, assembly: Assembly, teacher_bytes: int) -> tuple[Config, memory.Estimate]:
+    judges = [judge.model for judge in assembly.task.rewards.models if judge.model]
+    estimate_for = functools.partial(
+        memory.estimate,
+        arch=assembly.pretrained.arch,
+        device=assembly.device.type,
+        itemsize=assembly.dtype.itemsize,
+        ranks=parallel.size(),
+        prompt=max(len(row.prompt) for row in assembly.task.rows + assembly.held_out.rows),
+        shortest_prompt=min(len(row.prompt) for row in assembly.task.rows),
+        sampler_rows=assembly.sampling.max_rows,
+        reward_models=sum(weight.nbytes for judge in judges for weight in judge.parameters()),
+        eval_problems=len(assembly.held_out),
+        teacher=teacher_bytes,
+    )
+    free = min(parallel.gather(lambda: hardware.free_memory(assembly.device) or 0))
+    config = memory.with_fitting_micro_batch(config, estimate_for, assembly.device, free)
+    return config, estimate_for(config)
+
+
+def _headline(plan: Plan) -> str:
+    config, arch = plan.config, plan.pretrained.arch
+    size = f"{memory.parameter_count(arch):,} parameters"
+    if config.lora_rank:
+        size += f" and {memory.parameter_count(arch, config.lora_rank):,} in LoRA adapters"
+    dtype = str(plan.dtype).removeprefix("torch.")
+    own_settings = "".join(f", {name} {brief(value)}" for name, value in config.set.items())
+    data = " and ".join(paths_of(config.data)) or described(config.data)
+    rows = f"{len(plan.task):,} training rows"
+    if plan.work.maker and plan.task.rows[0].problem is FROM_A_SEED:
+        data, rows = plan.work.maker.name, "a fresh seed for each problem"
+    learns_from = _LEARNS_FROM[plan.algorithm.source]
+    if plan.teacher:
+        rewards = ", ".join(reward.name for reward in plan.task.rewards.functions)
+        learns_from += f", graded by {config.teacher} with " + (f"the reward {rewards}" if rewards else "no reward")
+    return (
+        f"{described(config.algo)} on {data or config.task}: {rows}, {len(plan.held_out):,} held out for evaluation\n"
+        f"{config.model or 'a tiny model'}: {size}, {dtype}, {parallel.size()} x {plan.device.type}\n"
+        f"{config.steps:,} steps on {learns_from}, learning rate {config.lr:g} ({config.lr_decay}){own_settings}"
+    )
+
+
+def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained: Pretrained) -> None:
+    has_no_ratio = algorithm.token_loss is score_function_loss and algorithm.advantages is not unit_advantages
+    if has_no_ratio and algorithm.source == "samples" and config.epochs * config.mini_batches > 1:
+        algo = described(config.algo)
+        warn(f"{algo} has no ratio, so every update of a batch after the first is off policy and biased.")
+    if config.model and tiny.is_tiny(pretrained) and "lr" not in given(config):
+        suitable = tiny.defaults(algorithm, config.task)["lr"]
+        if config.lr < suitable / 10:
+            warn(
+                f"--model is nanorl's tiny model, and the learning rate of {config.lr:g} is meant for large ones. "
+                f"It will learn almost nothing. Give --lr {suitable:g}."
+            )

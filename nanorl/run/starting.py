@@ -1,0 +1,135 @@
+"""The start of a run: claim its folder, write down what the run is, and find the weights that it starts from."""
+
+import linecache
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nanorl.engine import parallel
+from nanorl.pretrained import Pretrained
+from nanorl.run import hardware, resuming, tiny
+from nanorl.run.algorithms import files_of
+from nanorl.run.config import Config, values_of
+from nanorl.run.plan import Plan
+from nanorl.run.saved_settings import described, python_objects
+from nanorl.storage import run_folder
+from nanorl.support.console import TrainingStopped, UserError, say, warn
+from nanorl.support.files import checksum, write_json
+from nanorl.support.given import given
+from nanorl.support.version import __version__
+from nanorl.tasks import catalog
+
+
+def begin(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None, Pretrained]:
+    """Returns the run folder, the checkpoint to go on from, and the starting model."""
+    capacities = hardware.capacity(plan.device), hardware.host_capacity()
+    if not plan.estimate.fits(*capacities):
+        warn(plan.estimate.describe(*capacities))
+    stack.enter_context(hardware.out_of_memory_says(f"{plan.estimate.advice} --resume accepts new memory flags."))
+    stack.enter_context(_disk_errors_explained())
+
+    out, checkpoint = parallel.on_first_rank(lambda: _claim(plan, stack))
+    if not all(parallel.gather((out / "config.json").is_file)):
+        raise UserError(f"not every machine sees {out}. Give --out a folder on a disk that they share.")
+    start = plan.pretrained
+    if not plan.config.model:
+        parallel.on_first_rank(lambda: _warm_up(plan, out / "start"))
+        start = Pretrained(out / "start")
+    elif start.other_weights:  # a checkpoint
+        parallel.on_first_rank(lambda: plan.pretrained.save(out / "start", plan.pretrained.weight))
+        start = Pretrained(out / "start", may_score=True)
+    others = [plan.teacher] if plan.teacher and plan.teacher_dtype == plan.dtype else []
+    stack.enter_context(hardware.tf32_if_tolerated(start, plan.device, plan.dtype, *others))
+    return out, checkpoint, start
+
+
+@contextmanager
+def _disk_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingStopped(
+            f"{error}. Whole checkpoints are kept. Make room or repair the disk, then go on with --resume."
+        ) from error
+
+
+def _claim(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None]:
+    """Lock the run folder until `stack` closes, and write down what this run is.
+
+    Returns the folder, and the checkpoint to go on from.
+    """
+    config = plan.config
+    record = _record_of(plan)
+    label = Path(config.algo).stem if isinstance(config.algo, str) else "custom"
+    out = Path(config.out) if config.out else run_folder.fresh(label)
+    stack.enter_context(run_folder.locked(out.absolute()))
+    checkpoint = None
+    if config.resume:
+        saved = run_folder.saved_config(out)
+        checkpoint = resuming.starting_point(config, out)
+        resuming.check_same_run(config, saved, record)
+        record["checksums"] = saved["checksums"] | record["checksums"]  # a recipe may be out of reach
+        record["model_step"] = run_folder.model_step(out)
+        record["start_checksum"] = saved.get("start_checksum")
+    else:
+        run_folder.check_unused(out)
+    write_json(out / "config.json", record)
+    _keep_source(config, out)
+    return out, checkpoint
+
+
+def _record_of(plan: Plan) -> dict[str, Any]:
+    """The content of config.json."""
+    versions = {"nanorl": __version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("torch", "tokenizers", "safetensors")}
+    values = values_of(plan.config) | {"resume": False}
+    return {
+        "format_version": run_folder.FORMAT_VERSION,
+        "versions": versions,
+        "fingerprints": resuming.fingerprints(plan),
+        "checksums": resuming.checksums(plan),
+        "began": plan.pretrained.tokenizer.today.isoformat(timespec="seconds"),
+        "settings": {name: described(value) for name, value in values.items()},
+        "given": sorted(given(plan.config).keys() - {"resume"}),
+        "python_objects": python_objects(values),
+        "raw_text": plan.task.rules.chat.raw,
+    }
+
+
+def _keep_source(config: Config, out: Path) -> None:
+    """The user's own algorithm, as it is now. linecache knows a notebook's cells as well as files."""
+    files = files_of(config.algo)
+    sources = []
+    for file in files:
+        linecache.checkcache(file)
+        sources.append("".join(linecache.getlines(file)))
+    if any(sources):
+        path = run_folder.keep_algorithm_source(out, "\n\n".join(sources))
+        if config.resume and path.name != "algorithm.py":
+            warn(
+                f"the algorithm's source differs from the one that this run began with: see {', '.join(files)}. "
+                f"The run goes on with the new version, which is kept as {path}."
+            )
+
+
+def _warm_up(plan: Plan, start: Path) -> None:
+    """Kept in the run folder, because it is also the reference of a resumed run."""
+    weights = start / "model.safetensors"
+    if start.is_dir():
+        expected = run_folder.saved_config(start.parent).get("start_checksum")
+        if expected and not (weights.is_file() and checksum(weights) == expected):
+            raise UserError(f"{weights} does not match its checksum. Delete {start}, and it will be made again.")
+        return
+    config, rules, entry = plan.config, plan.task.rules, catalog.entry(plan.config.task)
+    if entry.warm_up:
+        examples = entry.warm_up(rules.chat)
+    elif config.env:  # nobody has shown how to play it
+        examples = []
+    else:
+        examples = tiny.demonstrations(plan.task.problems, rules.chat, rules.toolbox)
+    steps = tiny.warm_up(plan.pretrained, examples, config.start_accuracy, config.seed, start, config.start_steps)
+    run_folder.add_to_config(start.parent, start_checksum=checksum(weights))
+    say(f"warmed up by {steps} steps of SFT")
