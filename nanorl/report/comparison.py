@@ -1,11 +1,11 @@
 """Is one setting better than another, or was it the seeds? docs/comparing.md gives the method."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from nanorl.report import intervals
 from nanorl.report.grouping import by_setting, setting_of
+from nanorl.report.intervals import Estimate, mean_of
 from nanorl.report.logs import Log, Runs, read_all
 from nanorl.storage import run_folder
 from nanorl.support.console import UserError, printable
@@ -14,9 +14,10 @@ FEWEST_SEEDS = 3  # for a verdict
 _FALSE_ALARMS = 0.05  # the chance that a whole table claims any difference where there is none
 # The held-out score depends on these too, and not only on the model.
 _OF_THE_TEST = ("task", "data", "eval_data", "env", "tools", "temperature", "max_new_tokens", "eval_problems")
+Scores = dict[int, float]  # a seed -> its final score
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Result:
     """One setting's row of the table."""
 
@@ -40,7 +41,7 @@ class Comparison:
     """Print it for the table."""
 
     results: list[Result]
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
     def cells(self) -> list[list[str]]:
         """The table's head, and then its rows."""
@@ -82,24 +83,23 @@ def of_logs(runs: Sequence[Log], metric: str | None = None) -> Comparison:
         raise UserError(f"none of these runs has the metric {metric}. `nanorl report RUN --json` lists theirs.")
     results: list[Result] = []
     notes: list[str] = []
-    groups = by_setting(runs)
-    for label, group in groups.items():
+    comparable: list[tuple[Result, Scores]] = []
+    for label, group in by_setting(runs).items():
         name = metric or _measure(group[0])
         finals = _one_for_each_seed(group, name, notes)
         scores = {seed: log.steps[-1][name] for seed, log in finals.items()}
         result = Result(label=label, runs=[log.name for log in finals.values()], seeds=len(scores), metric=name)
-        if scores:
-            mean = intervals.mean_of(list(scores.values()))
-            result = replace(result, mean=mean.mean, mean_interval=_within_range(mean.interval, name))
-        if not results:
-            baseline, scale = scores, _scale(group[0], name)
-            result = replace(result, verdict="the baseline")
-        elif _scale(group[0], name) != scale:
-            result = replace(result, verdict="not comparable: its score measures something else")
-        else:
-            result = _against(result, scores, baseline)
         results.append(result)
-    return Comparison(_with_verdicts(results), notes + _other_tests(runs))
+        if scores:
+            result.mean, interval, _ = mean_of(list(scores.values()))
+            is_share = name.endswith("accuracy")
+            result.mean_interval = (max(0.0, interval[0]), min(1.0, interval[1])) if interval and is_share else interval
+        if _scale(group[0], name) == _scale(runs[0], results[0].metric):
+            comparable.append((result, scores))
+        else:
+            result.verdict = "not comparable: its score measures something else"
+    judge(comparable)
+    return Comparison(results, notes + _other_tests(runs))
 
 
 def _measure(log: Log) -> str:
@@ -144,51 +144,45 @@ def _is_finished(log: Log) -> bool:
     return has_nothing_to_learn and run_folder.model_step(Path(log.name)) == last["step"]
 
 
-def _within_range(interval: tuple[float, float] | None, metric: str) -> tuple[float, float] | None:
-    return (max(0.0, interval[0]), min(1.0, interval[1])) if interval and metric.endswith("accuracy") else interval
+def judge(rows: Sequence[tuple[Result, Scores]]) -> None:
+    """Fill in each row's difference from the first, and its verdict."""
+    (first, baseline), *others = rows
+    first.verdict = "the baseline"
+    tested: list[tuple[Result, Estimate]] = []
+    for result, scores in others:
+        if not scores or not baseline:
+            result.verdict = "no finished run to compare"
+            continue
+        difference, result.paired_seeds = _difference(scores, baseline)
+        result.difference, result.interval = difference.mean, difference.interval
+        if min(len(scores), len(baseline)) < FEWEST_SEEDS:
+            result.verdict = f"too few seeds to tell: run at least {FEWEST_SEEDS} of each"
+        else:
+            tested.append((result, difference))
+
+    # Of many comparisons, one will look real by chance. Holm's method (1979) asks more of each, to make up for it.
+    differs = True
+    for rank, (result, difference) in enumerate(sorted(tested, key=lambda row: row[1].p_value)):
+        differs = differs and difference.p_value <= _FALSE_ALARMS / (len(tested) - rank)
+        result.p_value, result.differs = difference.p_value, differs
+        if differs:
+            result.verdict = f"{'higher' if difference.mean > 0 else 'lower'}, beyond the noise"
+        elif difference.p_value <= _FALSE_ALARMS:
+            result.verdict = f"may be chance, among {len(tested)} comparisons"
+        else:
+            result.verdict = "within the noise"
+        if not result.paired_seeds:
+            result.verdict += " (seeds not paired)"
+        elif result.paired_seeds < max(result.seeds, first.seeds):
+            result.verdict += f" (on {result.paired_seeds} shared seeds)"
 
 
-def _against(result: Result, scores: dict[int, float], baseline: dict[int, float]) -> Result:
-    """Runs with one seed share their luck, such as the order of their prompts. Pairing them takes that out."""
-    seeds = min(len(scores), len(baseline))
-    if not seeds:
-        return replace(result, verdict="no finished run to compare")
-    shared = scores.keys() & baseline.keys()
-    if len(shared) >= min(seeds, FEWEST_SEEDS):
-        result = replace(result, paired_seeds=len(shared))
-        difference = intervals.mean_of([scores[seed] - baseline[seed] for seed in sorted(shared)])
-    else:
-        difference = intervals.unpaired_difference(list(scores.values()), list(baseline.values()))
-    result = replace(result, difference=difference.mean, interval=difference.interval)
-    if seeds < FEWEST_SEEDS:
-        return replace(result, verdict=f"too few seeds to tell: run at least {FEWEST_SEEDS} of each")
-    return replace(result, p_value=difference.p_value)
-
-
-def _with_verdicts(results: list[Result]) -> list[Result]:
-    """Of many comparisons, one will look real by chance. Holm's method (1979) asks more of each, to make up for it."""
-    p_values = sorted(result.p_value for result in results if result.p_value is not None)
-    largest_claimed = -1.0
-    for rank, p_value in enumerate(p_values):
-        if p_value > _FALSE_ALARMS / (len(p_values) - rank):
-            break
-        largest_claimed = p_value
-
-    judged = []
-    for result in results:
-        if result.p_value is not None and result.difference is not None:
-            differs = result.p_value <= largest_claimed
-            if differs:
-                verdict = f"{'higher' if result.difference > 0 else 'lower'}, beyond the noise"
-            elif result.p_value <= _FALSE_ALARMS:
-                verdict = f"may be chance, among {len(p_values)} comparisons"
-            else:
-                verdict = "within the noise"
-            if result.paired_seeds != result.seeds or result.seeds != results[0].seeds:
-                verdict += f" (on {result.paired_seeds} shared seeds)" if result.paired_seeds else " (seeds not paired)"
-            result = replace(result, differs=differs, verdict=verdict)
-        judged.append(result)
-    return judged
+def _difference(scores: Scores, baseline: Scores) -> tuple[Estimate, int]:
+    """And the number of pairs. Runs with one seed share their luck, such as the prompts' order. Pairing removes it."""
+    shared = sorted(scores.keys() & baseline.keys())
+    if len(shared) >= min(len(scores), len(baseline), FEWEST_SEEDS):
+        return mean_of([scores[seed] - baseline[seed] for seed in shared]), len(shared)
+    return mean_of(list(scores.values()), minus=list(baseline.values())), 0
 
 
 def _other_tests(runs: Sequence[Log]) -> list[str]:
