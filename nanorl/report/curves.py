@@ -36,7 +36,6 @@ _PANELS = {
     "gradient norm": {"grad_norm": "norm"},
     _CHECK: {"eval/accuracy": "sampled", "eval/greedy_accuracy": "greedy"},
 }
-_BY_EPOCH = {"drift within a batch (k2)": ["drift/k2"], "clipped share, by epoch": ["clip", "clip/low", "clip/high"]}
 _STYLES: Any = (("-", "o"), ("--", "s"), (":", "^"))
 
 
@@ -46,36 +45,29 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
     from matplotlib.figure import Figure  # not pyplot, which wants a window system and keeps global state
     from matplotlib.lines import Line2D
 
-    families, panels = _families(logs), {name: {name: name} for name in only} or panels_of(logs)
-    by_epoch = _BY_EPOCH if not only and any(log.values("epoch_2/drift/k2") for log in logs) else {}
+    families = by_setting(logs)
+    names = [label + (f" ({len(runs)} seeds)" if len(runs) > 1 else "") for label, runs in families.items()]
+    panels = {name: {name: name} for name in only} or panels_of(logs)
     timed = not only and any(map(phase_seconds, logs))
-    if not (count := len(panels) + len(by_epoch) + timed):
+    count = len(panels) + timed
+    if not count:
         return False
     height = math.ceil(count / 4)
     width = math.ceil(count / height)
     with matplotlib.rc_context({"text.parse_math": False, "legend.frameon": False, "legend.fontsize": "small"}):
         figure = Figure(figsize=(3.8 * width, 2.9 * height + 0.3), layout="constrained")
-        places = (figure.add_subplot(height, width, number + 1) for number in range(count))
-        for (title, metrics), axes in zip(panels.items(), places, strict=False):
-            _by_step(axes, title, metrics, list(families.values()))
-        for (title, parts), axes in zip(by_epoch.items(), places, strict=False):
-            _by_epoch(axes, title, parts, list(families.values()))
+        for place, (title, metrics) in enumerate(panels.items(), 1):
+            _panel(figure.add_subplot(height, width, place), title, metrics, list(families.values()))
         if timed:
-            _time(next(places), list(families.values()))
+            _time(figure.add_subplot(height, width, count), list(families.values()))
         if len(families) > 1:
             keys = [Line2D([], [], color=f"C{number}", linewidth=3) for number in range(len(families))]
-            figure.legend(keys, [f" {name}" for name in families], loc="outside upper center", ncols=min(width, 3))
+            figure.legend(keys, [f" {name}" for name in names], loc="outside upper center", ncols=min(width, 3))
         elif len(logs) > 1:
-            figure.suptitle(f"{next(iter(families))}: the mean, and the lowest to the highest", fontsize="medium")
+            figure.suptitle(f"{names[0]}: the mean, and the lowest to the highest", fontsize="medium")
         with replacing(path) as draft:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
     return True
-
-
-def _families(logs: Sequence[Log]) -> dict[str, list[Log]]:
-    return {
-        label + (f" ({len(runs)} seeds)" if len(runs) > 1 else ""): runs for label, runs in by_setting(logs).items()
-    }
 
 
 def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
@@ -111,8 +103,9 @@ def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
     return panels or {name: {name: name} for name in sorted(logged - {"step"})[:8]}
 
 
-def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
+def _panel(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
     from matplotlib.lines import Line2D
+    from matplotlib.ticker import MaxNLocator
 
     keys = []
     for place, metric in enumerate(metrics):
@@ -124,22 +117,23 @@ def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[l
         axes.legend(keys, metrics.values())
     if title in ("held-out accuracy", "pair accuracy", "share", _CHECK):
         axes.set_ylim(-0.03, 1.03)
-    _label(axes, "step", title)
+    axes.set(xlabel="step", ylabel=title)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
 
 
 def _curve(axes: "Axes", runs: list[Log], metric: str, marker: str, **style: Any) -> None:
     """One run: its smoothed line over the raw one, or error bars. Several: their mean, and the band they span."""
     series = [log.points(metric) for log in runs]
-    if not (steps := sorted({step for points in series for step in points})):
-        return
-    sparse = metric.startswith("eval/") or len(steps) < 20
-    lines = [dict(zip(p, _smoothed([*p.values()], 0 if sparse else len(p) // 30 + 1), strict=True)) for p in series]
+    smooth = [smoothed(metric, points) for points in series]
+    lines = [line or points for line, points in zip(smooth, series, strict=True)]
+    steps = sorted({step for line in lines for step in line})
     columns = [[line[step] for line in lines if step in line] for step in steps]  # a seed may still be running
     if len(runs) > 1:
         axes.fill_between(steps, [*map(min, columns)], [*map(max, columns)], color=style["color"], alpha=0.2, lw=0)
-    elif not sparse:
-        axes.plot(steps, [series[0][step] for step in steps], color=style["color"], alpha=0.25, linewidth=0.7)
-    axes.plot(steps, [*map(fmean, columns)], marker=marker if sparse else "", ms=3.5, **style)
+    elif smooth[0]:
+        axes.plot(steps, list(series[0].values()), color=style["color"], alpha=0.25, linewidth=0.7)
+    axes.plot(steps, [*map(fmean, columns)], marker="" if any(smooth) else marker, ms=3.5, **style)
     if len(runs) == 1 and metric.startswith("eval/"):
         _error_bars(axes, runs[0], metric, style["color"])
 
@@ -156,26 +150,15 @@ def _error_bars(axes: "Axes", log: Log, metric: str, color: str) -> None:
         axes.set_title("bars: 95% interval" if bounds else "bars: one standard error", loc="right", fontsize="small")
 
 
-def _smoothed(values: list[float], reach: int) -> list[float]:
-    """A centred mean. It narrows at the ends, so that a rising curve is not bent there."""
-    reaches = (min(reach, place, len(values) - 1 - place) for place in range(len(values)))
-    return [fmean(values[place - near : place + near + 1]) for place, near in enumerate(reaches)]
-
-
-def _by_epoch(axes: "Axes", title: str, parts: list[str], families: list[list[Log]]) -> None:
-    for family, (log, *_) in enumerate(families):
-        epochs = range(1, 1 + sum(name.startswith("epoch_") and name.endswith("/drift/k2") for name in log.names()))
-        means = [sum(fmean(log.values(f"epoch_{epoch}/{part}") or [0]) for part in parts) for epoch in epochs]
-        axes.plot(epochs, means, "o-", color=f"C{family}", ms=3.5)
-    _label(axes, "epoch", title)
-
-
-def _label(axes: "Axes", x: str, y: str) -> None:
-    from matplotlib.ticker import MaxNLocator
-
-    axes.set(xlabel=x, ylabel=y)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    axes.grid(alpha=0.3)
+def smoothed(metric: str, points: dict[int, float]) -> dict[int, float]:
+    """A centred mean, which narrows at the ends so that a rising curve is not bent. A sparse curve gets none."""
+    if metric.startswith("eval/") or len(points) < 20:
+        return {}
+    values, line = list(points.values()), {}
+    for place, step in enumerate(points):
+        reach = min(len(values) // 30 + 1, place, len(values) - 1 - place)
+        line[step] = fmean(values[place - reach : place + reach + 1])
+    return line
 
 
 def _time(axes: "Axes", families: list[list[Log]]) -> None:
@@ -199,15 +182,12 @@ def draw_calibration(margins: list[float], path: Path) -> None:
     bins = [ranked[len(ranked) * i // count : len(ranked) * (i + 1) // count] for i in range(count)]
     sure = [fmean(1 / (1 + math.exp(-abs(margin))) for margin in part) for part in bins]
     right = [fmean((margin > 0) + (margin == 0) / 2 for margin in part) for part in bins]
-    errors: list[list[float]] = [[], []]  # below and above
-    for share, part in zip(right, bins, strict=True):
-        low, high = wilson(share, len(part))
-        errors[0].append(share - low)
-        errors[1].append(high - share)
+    lows, highs = zip(*map(wilson, right, map(len, bins)), strict=True)
     figure = Figure(figsize=(4.6, 4.2), layout="constrained")
     axes = figure.add_subplot(xlabel="the model's confidence, sigmoid(|margin|)", ylabel="share of pairs ranked right")
     axes.plot([0.5, 1], [0.5, 1], "--", color="grey", label="perfectly calibrated")
-    axes.errorbar(sure, right, errors, fmt="o-", capsize=3, label=f"{len(ranked):,} held-out pairs, 95% intervals")
+    axes.plot(sure, right, "o-", label=f"{len(ranked):,} held-out pairs, 95% intervals")
+    axes.plot([sure, sure], [lows, highs], "_-", color="C0")
     axes.legend(frameon=False)
     axes.grid(alpha=0.3)
     with replacing(path) as draft:

@@ -109,7 +109,7 @@ class _Excerpt:
 def _about(log: Log) -> dict[str, Any]:
     panels, drawn = [], []
     for title, parts in curves.panels_of([log]).items():
-        series = [_series(log.points(name), label) for name, label in parts.items()]
+        series = [_series(name, log.points(name), label) for name, label in parts.items()]
         panels.append({"title": title.replace("\n", " "), "series": series})
         drawn.append(parts.keys())
     findings = []
@@ -132,8 +132,10 @@ def _about(log: Log) -> dict[str, Any]:
     }
 
 
-def _series(points: dict[int, float], label: str) -> dict[str, Any]:
-    return {"label": label.strip(), "steps": list(points), "values": [float(f"{x:.6g}") for x in points.values()]}
+def _series(metric: str, points: dict[int, float], label: str) -> dict[str, Any]:
+    lines = {"values": points, "smoothed": curves.smoothed(metric, points)}
+    rounded = {name: [float(f"{x:.6g}") for x in line.values()] for name, line in lines.items()}
+    return {"label": label.strip(), "steps": list(points)} | rounded
 
 
 def _compared(logs: Sequence[Log], table: Comparison) -> dict[str, Any]:
@@ -143,6 +145,7 @@ def _compared(logs: Sequence[Log], table: Comparison) -> dict[str, Any]:
         runs = [by_name[name].points(result.metric) for name in result.runs]
         if runs and result.metric == table.results[0].metric:
             steps = sorted(set(runs[0]).intersection(*runs))
-            series.append(_series({step: fmean(run[step] for run in runs) for step in steps}, result.label))
+            means = {step: fmean(run[step] for run in runs) for step in steps}
+            series.append(_series(result.metric, means, result.label))
     panel = {"title": f"{table.results[0].metric}, mean over seeds", "series": series}
     return {"cells": table.cells(), "notes": table.notes, "panel": panel}

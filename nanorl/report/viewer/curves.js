@@ -2,7 +2,6 @@
 
 const PLOT = { width: 280, height: 122, left: 38, right: 272, top: 17, bottom: 105 };
 const DASHES = ["none", "5 2", "2 2", "7 2 2 2"]; // so that no two lines differ by their colour alone
-const FEW_POINTS = 30;
 
 // Round numbers between low and high: about three of them.
 function ticks(low, high, smallestGap = 0) {
@@ -11,14 +10,6 @@ function ticks(low, high, smallestGap = 0) {
   const first = Math.ceil(low / gap);
   const count = Math.floor(high / gap) - first + 1;
   return Array.from({ length: count }, (_, place) => Number(((first + place) * gap).toPrecision(10)));
-}
-
-// A centred mean. It narrows at the ends, so that a rising curve is not bent there.
-function smoothed(values) {
-  return values.map((_, place) => {
-    const reach = Math.min(Math.ceil(values.length / 30), place, values.length - 1 - place);
-    return sum(values.slice(place - reach, place + reach + 1)) / (2 * reach + 1);
-  });
 }
 
 function lineStyle(place) {
@@ -71,14 +62,13 @@ class Chart {
     return [levels, steps];
   }
 
-  lines({ steps, values }, place) {
+  lines({ steps, values, smoothed }, place) {
     const line = (heights, kind) => {
       const points = heights.map((value, i) => `${this.x(steps[i]).toFixed(1)},${this.y(value).toFixed(1)}`);
       return svgElement("polyline", { class: kind, points: points.join(" ") });
     };
     const dot = (value, i) => svgElement("circle", { cx: this.x(steps[i]), cy: this.y(value), r: 2, fill: "currentColor" });
-    const isSparse = steps.length < FEW_POINTS;
-    const parts = isSparse ? [line(values, "curve"), values.map(dot)] : [line(values, "curve raw"), line(smoothed(values), "curve")];
+    const parts = smoothed.length ? [line(values, "curve raw"), line(smoothed, "curve")] : [line(values, "curve"), values.map(dot)];
     return svgElement("g", lineStyle(place), parts);
   }
 
