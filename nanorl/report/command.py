@@ -52,8 +52,6 @@ def report(config: ReportConfig) -> None:
         raise UserError("give a run folder or a log file, or --explain with a metric's name.")
     if config.out and Path(config.out).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--out {config.out} must end in .png, .svg or .pdf.")
-    if config.html:
-        page.check_name(Path(config.html).expanduser())
     runs = logs.read_all(config.inputs)
     for name in config.plot:
         if not config.out or not any(log.values(name) for log in runs):
@@ -85,18 +83,19 @@ def _writing(flag: str, name: str) -> Iterator[Path]:
 def _group(log: Log, step: int | None) -> list[dict[str, Any]]:
     if not log.settings:
         raise UserError(f"{log.name} holds no answers. --group needs the folder of a nanorl run.")
-    chosen: dict[bool, list[dict[str, Any]]] = {}  # whether it is tied -> the first such group of the latest step
     saved = run_folder.read_log(Path(log.name, "samples.jsonl"))
     rows = (row for row in saved if row["split"] == "train" and step in (None, row["step"]))
+    groups = (list(members) for _, members in itertools.groupby(rows, lambda row: (row["step"], row["group"])))
     size = 2 if log.ranks_pairs() else log.settings["group_size"]
-    for (its_step, _), members in itertools.groupby(rows, lambda row: (row["step"], row["group"])):
-        group = [{name: value for name, value in row.items() if name != "tokens"} for row in members]
-        is_tied = are_tied([[answer["reward"] for answer in group]])[0]
-        if len(group) == size and (is_tied not in chosen or chosen[is_tied][0]["step"] < its_step):
-            chosen[is_tied] = group
+    chosen = max((group for group in groups if len(group) == size), key=_interest, default=None)
     if not chosen:
         raise UserError(f"{log.name} has no sampled group{f' for step {step}' if step else ''}. Leave out the flag.")
-    return chosen.get(False) or chosen[True]
+    return [{name: value for name, value in row.items() if name != "tokens"} for row in chosen]
+
+
+def _interest(group: list[dict[str, Any]]) -> tuple[bool, int]:
+    """A group whose rewards differ has more to show, and so has a later one."""
+    return not are_tied([[answer["reward"] for answer in group]])[0], group[0]["step"]
 
 
 def _as_json(runs: list[Log], groups: list[list[dict[str, Any]]], table: comparison.Comparison | None) -> str:

@@ -98,29 +98,24 @@ def read(path: Path) -> Log:
     try:
         run = path.parent if path.name == "metrics.jsonl" else path
         if (run / "config.json").is_file() and "format_version" in read_json(run / "config.json"):
-            return _our_run(run)
-        if path.is_dir():
-            states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
-            if not (found := [*path.glob("metrics.jsonl"), *sorted(states, key=lambda state: -state.stat().st_size)]):
-                raise UserError(f"{path} holds no metrics.jsonl or trainer_state.json yet. Give a run's folder or log.")
-            return _translated(str(path), formats.records(_text(found[0])))
-        return _translated(str(path), formats.records(_text(path)))
+            config = run_folder.saved_config(run)
+            steps = list(run_folder.read_log(run / "metrics.jsonl"))
+            return Log(str(run), steps, settings=config["settings"], config=config)
+        content = (_log_in(path) if path.is_dir() else path).read_bytes()
+        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        return _translated(str(path), formats.records(decode(content, str(path))))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}. Give a run's folder or log.") from None
     except (EOFError, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut off ({error}). Copy it again.") from None
 
 
-def _our_run(run: Path) -> Log:
-    steps = list(run_folder.read_log(run / "metrics.jsonl"))
-    config = run_folder.saved_config(run)
-    return Log(str(run), steps, settings=config["settings"], config=config)
-
-
-def _text(path: Path) -> str:
-    content = path.read_bytes()
-    content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-    return decode(content, str(path))
+def _log_in(folder: Path) -> Path:
+    states = [*folder.glob("trainer_state.json"), *folder.glob("checkpoint-*/trainer_state.json")]
+    found = [*folder.glob("metrics.jsonl"), *sorted(states, key=lambda state: -state.stat().st_size)]
+    if not found:
+        raise UserError(f"{folder} holds no metrics.jsonl or trainer_state.json yet. Give a run's folder or log.")
+    return found[0]
 
 
 def _translated(name: str, records: list[formats.Record]) -> Log:

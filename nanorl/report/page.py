@@ -26,11 +26,6 @@ def view(runs: Runs, step: int | None = None) -> "Page":
     return Page(logs, step, of_our_runs(logs))
 
 
-def check_name(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise UserError(f"the viewer needs the name of a file that ends in .html, not {path}.")
-
-
 class Page:
     """As the last value of a notebook's cell, it shows itself."""
 
@@ -42,7 +37,8 @@ class Page:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the page as one file, which needs no server and no network."""
         path = Path(path).expanduser()
-        check_name(path)
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise UserError(f"the viewer needs the name of a file that ends in .html, not {path}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
             draft.write_text(self._html(FILE_BYTES), encoding="utf-8", newline="\n")

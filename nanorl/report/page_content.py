@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -79,31 +79,25 @@ def _saved_lines(log: Log) -> Iterator[tuple[tuple[int, str], list[Line]]]:
         yield key, shown
 
 
+@dataclass
 class _Excerpt:
     """The lines of as many steps as fit, evenly spaced. The first, the last and the wanted step always stay."""
 
-    def __init__(self, budget: int, wanted: int | None = None) -> None:
-        self.budget = budget
-        self.wanted = wanted
-        self.texts: dict[int, str] = {}
-        self.steps: list[int] = []  # all that were offered
-        self.stride = 1
-        self.size = 0
+    budget: int
+    wanted: int | None = None
+    texts: dict[int, str] = field(default_factory=dict)
+    steps: list[int] = field(default_factory=list)  # all that were offered
+    stride: int = 1
 
     def add(self, step: int, lines: list[Line]) -> None:
-        if self.steps and (len(self.steps) - 1) % self.stride:  # it stayed only because it was the last so far
-            self._drop(self.steps[-1])
         self.steps.append(step)
         self.texts[step] = _as_json(lines)
-        self.size += len(self.texts[step])
-        while self.size > self.budget and self.stride < len(self.steps):
-            for earlier in self.steps[self.stride : -1 : 2 * self.stride]:
-                self._drop(earlier)
+        while True:
+            staying = {*self.steps[:: self.stride], step, self.wanted}
+            self.texts = {each: text for each, text in self.texts.items() if each in staying}
+            if sum(map(len, self.texts.values())) <= self.budget or self.stride >= len(self.steps):
+                return
             self.stride *= 2
-
-    def _drop(self, step: int) -> None:
-        if step != self.wanted:
-            self.size -= len(self.texts.pop(step, ""))
 
 
 def _about(log: Log) -> dict[str, Any]:
