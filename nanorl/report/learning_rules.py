@@ -290,18 +290,15 @@ def _stuck(log: Log, name: str, weight: float) -> str | None:
 
 
 def length(log: Log) -> Findings:
-    grown, paid, cut = (trend(log.values(name)) for name in ("length", "reward", "truncated"))
+    grown, cut = trend(log.values("length")), trend(log.values("truncated"))
     if not grown or not grown.rose or grown.late <= 1.3 * fmean(log.values("length")[:3]):
         return
     if not log.values("reward") and log.values("teacher_kl"):  # the length is the teacher's choice
         return
-    hits_limit = bool(cut and cut.rose and cut.late > 0.2)
-    unpaid = bool(paid and not paid.rose)
-    evidence = f"Answers grew {grown} tokens" + (", and ever more are cut off." if hits_limit else ".")
-    if unpaid:
-        evidence += " Reward did not rise with them."
+    hits_limit = cut and cut.rose and cut.late > 0.2
+    evidence = f"The mean length grew {grown}" + (", and ever more answers are cut off." if hits_limit else ".")
     advice = "Read the long ones: reasoning is welcome, and padding is not. See whether a reward pays for length."
-    yield Finding("length_growth", "alarm" if hits_limit or unpaid else "note", evidence, advice, "10_grpo")
+    yield Finding("length_growth", "alarm" if hits_limit else "note", evidence, advice, "10_grpo")
 
 
 RULES = (progress, held_out, above_validation, ties, truncation, entropy, kl, components, length)
