@@ -1,33 +1,37 @@
 """The headline is the user's measure. Our answer check leads only where it is one of the rewards."""
 
 import json
-from unittest import mock
 
 import pytest
 
-import nanorl
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward
 from nanorl.report.logs import Log
 from nanorl.run.cli import main
-from tests.support import QUICK, flags, metrics, write_rows
+from tests.support import flags, metrics, random_model, train, write_rows
 
 SCORER = "def answer(completions):\n    return [float('+' in text) for text in completions]\n"
+ROWS = [{"prompt": f"{n}. make 9 from 1, 2 and 6", "answer": "2 + 6 + 1", "completion": "9"} for n in range(20)]
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    """A model that always echoes the target. That equals the gold answer, and solves nothing."""
+    folder = tmp_path_factory.mktemp("echo")
+    blank = random_model(folder / "blank", eos_token_id=256)
+    return train(blank, folder / "run", algo="sft", data=ROWS, reward=(), steps=30, lr=0.1) / "model"
 
 
 @pytest.fixture
-def puzzle(model, tmp_path):
-    """Settings for a model that always echoes the target. That equals the gold answer, and solves nothing."""
-    rows = [{"prompt": f"{n}. make 9 from 1, 2 and 6", "answer": "2 + 6 + 1", "completion": "9"} for n in range(20)]
+def puzzle(echo, tmp_path):
     (tmp_path / "scorer.py").write_text(SCORER, encoding="utf-8")
-    data, reward = write_rows(tmp_path / "puzzles.jsonl", rows), f"{tmp_path / 'scorer.py'}:answer"
-    with mock.patch("nanorl.pretrained.Tokenizer.text", return_value="9"):
-        yield {"model": model, "data": data, "reward": reward, "max_new_tokens": 200}
+    data, reward = write_rows(tmp_path / "puzzles.jsonl", ROWS), f"{tmp_path / 'scorer.py'}:answer"
+    return {"model": echo, "data": data, "reward": reward, "max_new_tokens": 200}
 
 
 @pytest.mark.parametrize("algo", ["grpo", "sft"])
 def test_training_and_its_report_lead_with_the_users_reward(algo, puzzle, tmp_path, capsys):
-    out = nanorl.train(nanorl.Config(**QUICK | puzzle | {"algo": algo, "quiet": False, "out": tmp_path / "run"}))
+    out = train(out=tmp_path / "run", algo=algo, quiet=False, **puzzle)
     assert (metrics(out)[-1]["eval/accuracy"], metrics(out)[-1]["eval/reward"]) == (1, 0)
     said = capsys.readouterr()
     assert "step 3, held out: reward 0.000, " in said.out and f"{NOT_A_REWARD} 100.0%" in said.out

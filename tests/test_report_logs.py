@@ -139,6 +139,24 @@ def test_a_solved_run_is_told_from_a_dead_one(row, alarms, tmp_path):
     assert [finding.kind for finding in findings(log) if finding.level == "alarm"] == alarms
 
 
+@pytest.mark.parametrize(
+    ("row", "alarms"),
+    [
+        (lambda n: {"reward": 0.8 if n < 40 else 0.1}, {"reward_fell"}),
+        (
+            lambda n: {"reward": 0.3, "eval/accuracy": 0.3, "eval/reward": 0.3, "entropy": 1 / n},
+            {"reward_flat", "entropy_collapse"},
+        ),
+        (lambda n: {"reward": n / 80, "length": n, "truncated": n / 200}, {"length_growth"}),
+        (lambda n: {"reward": n % 2 + n / 200, "length": n, "truncated": 0}, set()),
+    ],
+    ids=["fall", "collapse", "growth up to the limit", "growth with a rise in reward that is not yet proven"],
+)
+def test_what_goes_wrong_over_time_is_an_alarm(row, alarms):
+    log = logs.Log("", [{"step": n} | row(n) for n in range(1, 80)])
+    assert {finding.kind for finding in findings(log) if finding.level == "alarm"} == alarms
+
+
 def test_other_output_neither_hides_nor_changes_a_figure(tmp_path):
     lines = "step:1 - a:None - b:[1, 2] - critic/score/mean:677\n100\n" + "-" * 80
     assert read(tmp_path, lines).steps == [{"step": 1, "reward": 677}]

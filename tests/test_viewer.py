@@ -8,18 +8,20 @@ import pytest
 
 import nanorl
 from nanorl.losses import kl
+from nanorl.losses.built_in import BUILT_IN
 from nanorl.report import logs, page
 from nanorl.report.findings import findings, with_steps
-from nanorl.run.algorithms import BUILT_IN
 from nanorl.run.cli import main
 from tests.games import Parity
 from tests.support import REWARDS, ROOT, metrics, samples, train, vowel_pairs, write_rows
+
+SUMS = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in range(10, 20) for b in range(30, 36)]
 
 
 @pytest.fixture(scope="module")
 def grpo(model, tmp_path_factory):
     settings = {"reward": (f"{REWARDS}:odd_share", "length@0.5"), "steps": 8, "eval_every": 2, "max_new_tokens": 6}
-    return train(model, tmp_path_factory.mktemp("grpo"), **settings, save_all_rollouts=True)
+    return train(model, tmp_path_factory.mktemp("grpo"), data=SUMS, **settings, save_all_rollouts=True)
 
 
 def click_on_step(tab, step, last_step):
@@ -47,8 +49,8 @@ def test_the_numbers_on_the_page_are_those_that_the_loss_was_given(kind, model, 
         return algorithm.token_loss(logp, batch, hp)
 
     settings = {
-        "grpo": {"kl_coef": 0.1},
-        "ppo": {"kl_coef": 0.1},
+        "grpo": {"data": SUMS, "kl_coef": 0.1},
+        "ppo": {"data": SUMS, "kl_coef": 0.1},
         "dpo": {"reward": (), "data": vowel_pairs(tmp_path / "pairs.jsonl")},
         "game": {"reward": (), "env": Parity, "kl_coef": 0.1, "max_new_tokens": 60},
     }[kind]
@@ -87,8 +89,8 @@ def test_the_numbers_on_the_page_are_those_that_the_loss_was_given(kind, model, 
 
 @pytest.mark.parametrize("algo, colours", [("reward", []), ("sft", ["entropy", "probability"])])
 def test_text_from_the_data_gets_only_the_numbers_that_it_has(algo, colours, model, tmp_path, visit):
-    data = {"data": vowel_pairs(tmp_path / "pairs.jsonl")} if algo == "reward" else {}
-    out = train(model, tmp_path / "run", algo=algo, reward=(), **data)
+    data = vowel_pairs(tmp_path / "pairs.jsonl") if algo == "reward" else SUMS
+    out = train(model, tmp_path / "run", algo=algo, reward=(), data=data)
     assert main(["report", str(out), "--html", str(tmp_path / "page.html"), "--step", "2"]) == 0
     tab = visit(tmp_path / "page.html")
     assert tab.inner_text("#step-number") == "2"
@@ -227,7 +229,8 @@ def test_a_long_runs_page_stays_small_and_says_what_it_left_out(grpo, tmp_path, 
     out = shutil.copytree(grpo, tmp_path / "run")
     lines = [line for line in samples(grpo) if line["step"] == 1]
     write_rows(out / "samples.jsonl", [line | {"step": step} for step in range(1, 2001) for line in lines])
-    write_rows(out / "metrics.jsonl", [metrics(grpo)[1] | {"step": step} for step in range(1, 2001)])
+    first = metrics(grpo)[1]
+    write_rows(out / "metrics.jsonl", [first | {"step": step} for step in range(1, 2001)])
     monkeypatch.setattr(page, "FILE_BYTES", 500_000)
     assert main(["report", str(out), "--html", str(tmp_path / "page.html"), "--step", "778"]) == 0
     tab = visit(tmp_path / "page.html")
@@ -259,7 +262,7 @@ def test_the_logs_of_other_libraries_open_as_curves_and_findings(public_data, tm
 
 
 def test_several_runs_get_the_table_and_a_choice(model, grpo, tmp_path, visit):
-    unstarted = train(model, tmp_path / "other", steps=0)
+    unstarted = train(model, tmp_path / "other", data=SUMS, steps=0)
     tab = visit(nanorl.view([grpo, unstarted]).save(tmp_path / "page.html"))
     assert texts(tab, "#table th, #table td") == sum(nanorl.compare([grpo, unstarted]).cells(), [])
     tab.select_option("#run", "1")
