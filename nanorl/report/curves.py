@@ -36,6 +36,7 @@ _PANELS = {
     "gradient norm": {"grad_norm": "norm"},
     _CHECK: {"eval/accuracy": "sampled", "eval/greedy_accuracy": "greedy"},
 }
+_BY_EPOCH = {"drift within a batch (k2)": ["drift/k2"], "clipped share, by epoch": ["clip", "clip/low", "clip/high"]}
 _STYLES: Any = (("-", "o"), ("--", "s"), (":", "^"))
 
 
@@ -48,8 +49,9 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
     families = by_setting(logs)
     names = [label + (f" ({len(runs)} seeds)" if len(runs) > 1 else "") for label, runs in families.items()]
     panels = {name: {name: name} for name in only} or panels_of(logs)
+    by_epoch = _BY_EPOCH if not only and any(log.values("epoch_2/drift/k2") for log in logs) else {}
     timed = not only and any(map(phase_seconds, logs))
-    count = len(panels) + timed
+    count = len(panels) + len(by_epoch) + timed
     if not count:
         return False
     height = math.ceil(count / 4)
@@ -57,7 +59,9 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
     with matplotlib.rc_context({"text.parse_math": False, "legend.frameon": False, "legend.fontsize": "small"}):
         figure = Figure(figsize=(3.8 * width, 2.9 * height + 0.3), layout="constrained")
         for place, (title, metrics) in enumerate(panels.items(), 1):
-            _panel(figure.add_subplot(height, width, place), title, metrics, list(families.values()))
+            _by_step(figure.add_subplot(height, width, place), title, metrics, list(families.values()))
+        for place, (title, parts) in enumerate(by_epoch.items(), len(panels) + 1):
+            _by_epoch(figure.add_subplot(height, width, place), title, parts, list(families.values()))
         if timed:
             _time(figure.add_subplot(height, width, count), list(families.values()))
         if len(families) > 1:
@@ -103,9 +107,8 @@ def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
     return panels or {name: {name: name} for name in sorted(logged - {"step"})[:8]}
 
 
-def _panel(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
+def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
     from matplotlib.lines import Line2D
-    from matplotlib.ticker import MaxNLocator
 
     keys = []
     for place, metric in enumerate(metrics):
@@ -117,9 +120,7 @@ def _panel(axes: "Axes", title: str, metrics: dict[str, str], families: list[lis
         axes.legend(keys, metrics.values())
     if title in ("held-out accuracy", "pair accuracy", "share", _CHECK):
         axes.set_ylim(-0.03, 1.03)
-    axes.set(xlabel="step", ylabel=title)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    axes.grid(alpha=0.3)
+    _label(axes, "step", title)
 
 
 def _curve(axes: "Axes", runs: list[Log], metric: str, marker: str, **style: Any) -> None:
@@ -159,6 +160,22 @@ def smoothed(metric: str, points: dict[int, float]) -> dict[int, float]:
         reach = min(len(values) // 30 + 1, place, len(values) - 1 - place)
         line[step] = fmean(values[place - reach : place + reach + 1])
     return line
+
+
+def _by_epoch(axes: "Axes", title: str, parts: list[str], families: list[list[Log]]) -> None:
+    for family, (log, *_) in enumerate(families):
+        epochs = range(1, 1 + sum(name.startswith("epoch_") and name.endswith("/drift/k2") for name in log.names()))
+        means = [sum(fmean(log.values(f"epoch_{epoch}/{part}") or [0]) for part in parts) for epoch in epochs]
+        axes.plot(epochs, means, "o-", color=f"C{family}", ms=3.5)
+    _label(axes, "epoch", title)
+
+
+def _label(axes: "Axes", x: str, y: str) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    axes.set(xlabel=x, ylabel=y)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
 
 
 def _time(axes: "Axes", families: list[list[Log]]) -> None:
