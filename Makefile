@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-integration test-slow lint gpu-check
+.PHONY: demo test test-course test-integration test-slow lint gpu-check
 
 demo: .venv/runtime
 	$(BIN)/python train.py --algo grpo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' --ignore tests/course
+
+test-course: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' tests/course
 
 test-integration: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'

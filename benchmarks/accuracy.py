@@ -11,17 +11,16 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from step import peft_config, trl_config
-from turns import ALLOCATOR, DTYPE, MODEL, Turn, conclude, flags, processes
+from turns import ALLOCATOR, DTYPE, MODEL, Turn, conclude, flags, processes, timed_steps
 
 import nanorl
 from nanorl.collect import stream
 from nanorl.model import Transformer
 from nanorl.pretrained import Pretrained, open_model
-from nanorl.run import setup, steps
 from nanorl.tasks.generated import word_problems
+from nanorl.tasks.loading import some_of
 
 STEPS_OF_A_TURN = 5
 LEARNING_RATE = 4e-4  # twice the task's default. LoRA tolerates it, and then needs fewer steps.
@@ -29,7 +28,7 @@ CLOSE = 0.1  # an evaluation is slow, so there is none until the training accura
 
 
 def held_out_accuracy(model: Transformer, config: nanorl.Config) -> float:
-    tokenizer, problems = Pretrained(MODEL).tokenizer, setup.some_of(word_problems().held_out, config.eval_problems)
+    tokenizer, problems = Pretrained(MODEL).tokenizer, some_of(word_problems().held_out, config.eval_problems)
     episodes = nanorl.generate(
         model,
         [tokenizer.encode_prompt(problem.prompt) for problem in problems],
@@ -70,16 +69,11 @@ class Side:
 
 
 def run_ours(side: Side) -> None:
-    take_step = steps.Run._take_step
+    def after_step(run: nanorl.Run) -> None:
+        reward = statistics.fmean(episode.log["reward"] for episode in run.source.episodes)
+        side.after_step(reward, run.trainer.policy.unsharded)
 
-    def timed(run: Any) -> bool:
-        side.before_step()
-        result = take_step(run)
-        side.after_step(run.state.unlogged[0]["reward"], run.trainer.policy.unsharded)
-        return result
-
-    with mock.patch.object(steps.Run, "_take_step", timed), mock.patch.object(steps.Run, "_finish_step"):
-        nanorl.train(side.config)
+    timed_steps(side.config, side.before_step, after_step)
 
 
 def run_trl(side: Side, rows_at_once: int) -> None:

@@ -65,7 +65,7 @@ def observations() -> None:
 
 def waits() -> None:
     policy = nanorl.tiny_model()
-    policy.tokenizer.stop_ids = list(range(257))  # every turn is one token long, so every episode has its three turns
+    policy.tokenizer.stop_ids[:] = range(257)  # every turn is one token long, so every episode has its three turns
     hp = nanorl.Hyperparameters(prompts_per_step=EPISODES // 8, group_size=8)
 
     def seconds(sleep: float) -> float:

@@ -5,9 +5,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained
-from nanorl.tasks.catalog import load_task
-from nanorl.tasks.questions import encode
+from nanorl.tasks.loading import load_split
+from nanorl.tasks.posing import pose_prompts
+from nanorl.tasks.row_report import RowReport
 
 STORY = "A baker fills {0} trays with a dozen rolls each, sells some before noon, and gives the rest away. " * 2
 
@@ -21,9 +23,9 @@ def main() -> None:
             rows = ({"question": STORY.format(i), "answer": f"{STORY.format(i)}\n#### {i}"} for i in range(count))
             (path := Path(folder, "rows.jsonl")).write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
             began = time.perf_counter()
-            task = load_task(None, str(path), None)
+            split = load_split(None, str(path), None, TaskSettings())
             read = time.perf_counter() - began
-            encode(task.train, tokenizer, raw=False, limit=512)
+            pose_prompts(split.train, tokenizer, has_tools=False, limit=512, report=RowReport(count, "rows"))
             whole = time.perf_counter() - began
         ratio = f"{whole / before:.1f} times" if before else ""
         print(f"| {count:,} | {read:.1f} s | {whole - read:.1f} s | {ratio} |", flush=True)

@@ -7,6 +7,7 @@ transformers. The KL is from the first model.
 import argparse
 import itertools
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -57,7 +58,7 @@ def main() -> None:
         tokenizer = source.tokenizer
         episodes = generate(
             source.load(),
-            [tokenizer.encode_prompt(opening, raw=True) for opening in openings],
+            [replace(tokenizer, raw=True).encode_prompt(opening) for opening in openings],
             range(len(openings)),
             max_new_tokens=config.max_new_tokens,
             stop_ids=tokenizer.stop_ids,

@@ -15,13 +15,27 @@ from typing import Any
 from unittest import mock
 
 import torch
-from turns import ALLOCATOR, DTYPE, GROUP, KL, MODEL, NEW_TOKENS, PROMPTS, Turn, conclude, flags, questions, take_turns
+from turns import (
+    ALLOCATOR,
+    DTYPE,
+    GROUP,
+    KL,
+    MODEL,
+    NEW_TOKENS,
+    PROMPTS,
+    Turn,
+    conclude,
+    flags,
+    questions,
+    take_turns,
+    timed_steps,
+)
 
 import nanorl
 from nanorl import collect
 from nanorl.engine import packed_weights
 from nanorl.pretrained import Pretrained
-from nanorl.run import hardware, memory, steps
+from nanorl.run import hardware, memory
 
 
 def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
@@ -30,15 +44,8 @@ def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
 
 
 def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: int = 0, dtype: str = "auto") -> None:
-    """The training command itself, with its default memory settings."""
-    folder, take_step = Path(tempfile.mkdtemp()), steps.Run._take_step
-
-    def timed(run: steps.Run) -> bool:
-        turn.begin()
-        before, result = run.state.sampled_tokens, take_step(run)
-        turn.end(run.state.sampled_tokens - before)
-        return result
-
+    """A run like that of the training command, with its default memory settings."""
+    folder = Path(tempfile.mkdtemp())
     data = folder / "rows.jsonl"
     data.write_text("\n".join(json.dumps({"prompt": question}) for question in asked), encoding="utf-8")
     config = nanorl.Config(
@@ -57,12 +64,8 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: in
         out=folder / "run",
         quiet=True,
     )
-    with (
-        mock.patch.object(steps.Run, "_take_step", timed),
-        mock.patch.object(steps.Run, "_finish_step"),  # no evaluation, as on TRL's side
-        mock.patch.object(collect, "stream", lambda rows, seed, places: [rows[i % len(rows)] for i in places]),
-    ):
-        nanorl.train(config)
+    with mock.patch.object(collect, "stream", lambda rows, seed, places: [rows[i % len(rows)] for i in places]):
+        timed_steps(config, turn.begin, lambda run: turn.end(sum(e.action_count for e in run.source.episodes)))
 
 
 def peft_config(lora_rank: int) -> Any:

@@ -12,11 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
+import nanorl
+from nanorl.data.settings import TaskSettings
 from nanorl.run import hardware
-from nanorl.tasks.catalog import load_task
+from nanorl.tasks.loading import load_split
 
 MODEL, PROMPTS, GROUP, NEW_TOKENS, KL = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8, 128, 0.001
 CPU, _MARK = torch.device("cpu"), "turn: "
@@ -34,8 +37,19 @@ def flags(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
     return parser
 
 
+def timed_steps(config: nanorl.Config, before: Callable[[], None], after: Callable[[nanorl.Run], None]) -> None:
+    """The loop of train.py without its evaluations and checkpoints, which TRL's side does not have either."""
+    with nanorl.Run(config) as run, mock.patch.object(run, "evaluate"):
+        for step in run.steps():
+            before()
+            run.trainer.set_lr(nanorl.lr_factor(step, config))
+            batch = run.source.collect(run.trainer.sampling_model())
+            run.log(batch, run.trainer.step(batch))
+            after(run)
+
+
 def questions(data: str | None) -> list[Any]:
-    return [problem.prompt for problem in load_task("gsm8k", data, None).train]
+    return [problem.prompt for problem in load_split("gsm8k", data, None, TaskSettings()).train]
 
 
 class Turn:
