@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from random import Random
@@ -10,15 +11,7 @@ from nanorl import is_correct
 from nanorl.answers import latex
 from nanorl.answers.check import fault_of, gold_of, is_marked, vote
 from nanorl.data.reader import read_problems
-from tests.support import CASES
-
-
-@pytest.fixture(params=["with math-verify", "without math-verify"])
-def either_way(request, monkeypatch):
-    if request.param == "with math-verify":
-        pytest.importorskip("math_verify")
-    else:
-        monkeypatch.setattr(latex, "available", lambda: False)
+from tests.support import CASES, run
 
 
 @pytest.mark.parametrize(
@@ -151,7 +144,7 @@ def either_way(request, monkeypatch):
         ("<<512+377=889>>889", "889"),
     ],
 )
-def test_right(response, gold, either_way):
+def test_right(response, gold):
     assert is_correct(response, gold)
 
 
@@ -236,7 +229,7 @@ def test_right(response, gold, either_way):
         (r"We need $47 \times 38$.", "1786"),
     ],
 )
-def test_wrong(response, gold, either_way):
+def test_wrong(response, gold):
     assert not is_correct(response, gold)
 
 
@@ -259,6 +252,11 @@ LATEX = [
     (r"\boxed{0.5\sqrt2}", r"\frac{\sqrt2}{2}", True),
     (r"\boxed{\sqrt8 \text{ cm}}", r"2\sqrt{2}", True),
     (r"\boxed{2(3)}", "6", True),
+    ("So it is $9^2$.", "81", True),
+    ("The answer is 9^2.", "81", True),
+    ("#### 9^2", "81", True),
+    (r"So it is \sqrt{81}.", "9", True),
+    ("So it is (B) 81", "81", True),
     (r"\boxed{b+a}", "a+b", True),
     (r"\boxed{\frac\pi{\sqrt{4}}}", r"\frac{\pi}{2}", True),
     (r"\boxed{P = \frac{\sqrt2}{2}}", r"\frac{1}{\sqrt2}", True),
@@ -274,23 +272,36 @@ LATEX = [
 
 
 def test_latex_is_compared_by_value_from_any_thread():
-    pytest.importorskip("math_verify")
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda case: is_correct(*case[:2]), LATEX)) == [case[2] for case in LATEX]
 
 
 def test_a_comparison_that_overruns_is_wrong_and_the_next_one_works(monkeypatch):
-    pytest.importorskip("math_verify")
     monkeypatch.setattr(latex, "_SECONDS", 0.3)
     assert not is_correct(r"\boxed{(99 \cdot 99)^{999 \cdot 999 \cdot 999}}", "9")
     monkeypatch.undo()
     assert is_correct(r"\boxed{\sqrt{81}}", "9")
 
 
-def test_without_math_verify_latex_is_text_and_such_a_gold_answer_is_reported(monkeypatch):
-    monkeypatch.setattr(latex, "available", lambda: False)
-    assert is_correct(r"\boxed{\sqrt2}", r"\sqrt{2}") and not is_correct(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")
-    assert "pip install math-verify" in fault_of(r"\sqrt{2}")
+def test_plain_text_is_checked_against_a_number_without_math_verify(tmp_path):
+    (tmp_path / "math_verify.py").write_text("raise ImportError")
+    program = """
+import random, nanorl
+random.seed(0)
+for _ in range(5000):
+    nanorl.is_correct("".join(random.choices("0189^_+=<([{})x!. ", k=6)), "81")
+print(nanorl.is_correct("81", "81"), nanorl.is_correct("9^2", "81"))
+try:
+    nanorl.is_correct("$9^2$", "81")
+except nanorl.UserError as error:
+    print(error)
+"""
+    said = run(sys.executable, "-c", program, env={"PYTHONPATH": str(tmp_path)}).stdout
+    assert said.startswith("True False\n") and "pip install --upgrade math-verify" in said
+
+
+def test_a_gold_answer_that_cannot_be_compared_by_value_is_reported():
+    assert "math-verify cannot read" in fault_of(r"\frac{1}{") and fault_of(r"\sqrt{2}") is None
     assert "long text" in fault_of("She has twelve more than he does, so she must have had forty in all")
     assert "not one" in fault_of("3,5") and [fault_of(gold) for gold in ("1,250", "Paris", "12 cm")] == [None] * 3
 
@@ -322,7 +333,7 @@ def test_any_number_in_any_wrapping_equals_itself_and_no_other():
 
 
 @pytest.mark.parametrize("line", (CASES / "answers.jsonl").read_bytes().splitlines())
-def test_answers_that_are_easy_to_misread(line, either_way):
+def test_answers_that_are_easy_to_misread(line):
     case = json.loads(line)
     assert is_correct(case["response"], case["gold"]) == case["right"]
 
@@ -349,7 +360,7 @@ FRAMES = [
 ]
 
 
-def test_no_answer_is_accepted_because_its_latex_was_stripped(either_way):
+def test_no_answer_is_accepted_because_its_latex_was_stripped():
     random = Random(0)
     forms = [form.strip() for form in re.split("[;\n]", NOT_ITS_DIGITS) if form.strip()]
     for form in forms:
@@ -364,7 +375,6 @@ def test_no_answer_is_accepted_because_its_latex_was_stripped(either_way):
 
 
 def test_nested_latex_is_accepted_exactly_for_its_own_value():
-    pytest.importorskip("math_verify")
     random = Random(0)
     steps = [
         (r"\frac{@}{7}", lambda value: value / 7),
@@ -404,8 +414,7 @@ def test_a_blank_box_is_no_second_answer_and_a_choice_votes_for_its_letter():
     assert vote(r"\boxed{B. cod}", "A") == vote("Answer: (B)", "A") != vote("Answer: C", "A")
 
 
-def test_any_text_gets_a_verdict(monkeypatch):
-    monkeypatch.setattr(latex, "available", lambda: False)
+def test_any_text_gets_a_verdict():
     random, parts = (
         Random(0),
         [*"0129/.,-e^{}$ \n=²٣", r"\boxed{", r"\frac", "####", "Answer:", "<answer>", "</answer>", "or"],

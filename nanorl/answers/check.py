@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from nanorl.answers import latex, prose
-from nanorl.answers.notation import TEXT, Reading, bare, is_number, items, normalise, read, split
+from nanorl.answers.notation import OPEN, TEXT, Reading, bare, is_number, items, normalise, read, split
 
 _HASHES = re.compile(r"####(?!#* *(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # unless it is a Markdown heading
 _MARKER = re.compile(rf"{_HASHES.pattern}|\banswer\**\s*:", re.IGNORECASE)
@@ -31,13 +31,15 @@ def is_correct(response: str, gold: str) -> bool:
     """Whether the response's final answer is `gold`.
 
     The answer is what stands in \\boxed{} or <answer> tags, or else after the last #### or "Answer:", or else
-    the last number. Numbers are compared exactly, as fractions. LaTeX goes to math-verify, if that is installed.
+    the last number. Numbers are compared exactly, as fractions. LaTeX goes to math-verify.
     Anything else is compared as text.
     """
     gold = bare(normalise(gold_of(str(gold))))
     answers = _answers(response, gold)
     if not answers or not gold:
         return False
+    if is_number(gold) and not _may_give_a_formula(response):  # so a tiny model's "1^5" never starts math-verify
+        return all(is_number(_choice(answer)[1]) and _equal(answer, gold) for answer in answers)
     if all(_equal(answer, gold) for answer in answers):  # a hedge earns nothing
         return True
     return _equal_lists(answers, gold)
@@ -92,8 +94,6 @@ def fault_of(gold: str) -> str | None:
     if _choice(plain)[0]:
         return None
     if _MATHS.search(plain):
-        if not latex.available():
-            return "is maths that is compared as text. To compare it by value, pip install math-verify"
         if not latex.readable(read(plain).maths):
             return "is maths that math-verify cannot read, so it is compared as text"
     elif re.match(r"-?[$€£]?\.?\d", plain):
@@ -208,6 +208,11 @@ def _joins_a_list(between: str) -> bool:
 # Comparing it
 
 
+def _may_give_a_formula(response: str) -> bool:
+    """Whether it marks its answer or holds LaTeX. In other text, 9^2 is a sum left undone, and not the number 81."""
+    return bool(re.search(rf"(?i:answer)|####|\\[a-z]{{2}}|{OPEN}", normalise(response)))
+
+
 def _value(text: str) -> Fraction | str:
     return read(normalise(text)).value
 
@@ -260,7 +265,7 @@ def _equal_values(answer: str, gold: str) -> bool:
         return True
     is_maths = _MATHS.search(given.maths) or _MATHS.search(wanted.maths)
     is_word = re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]| )*", wanted.maths)  # as a product, its letters have no order
-    return bool(is_maths) and not is_word and latex.available() and latex.equal(wanted.maths, given.maths)
+    return bool(is_maths) and not is_word and latex.equal(wanted.maths, given.maths)
 
 
 def _as_share(number: Reading) -> Fraction:

@@ -1,7 +1,6 @@
 """Comparing LaTeX through math-verify. It runs in a child process, because sympy cannot be interrupted."""
 
 import functools
-import importlib.util
 import json
 import os
 import re
@@ -38,11 +37,6 @@ for line in sys.stdin:
 _turn = threading.Lock()
 
 
-@functools.cache
-def available() -> bool:
-    return importlib.util.find_spec("math_verify") is not None
-
-
 def equal(gold: str, answer: str) -> bool:
     if set(_LOST.findall(gold)) != set(_LOST.findall(answer)):
         return False
@@ -66,7 +60,7 @@ def _child(parent: int) -> "subprocess.Popen[str]":
         command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, start_new_session=True
     )
     if not (child.stdout and child.stdout.readline()):
-        raise UserError("math-verify is installed but does not start. Run: pip install --upgrade math-verify")
+        raise UserError("math-verify, which compares formulas, does not start. Run: pip install --upgrade math-verify")
     return child
 
 

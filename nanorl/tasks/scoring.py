@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-from nanorl.answers import latex
 from nanorl.answers.check import fault_of
 from nanorl.collect import Attempt, Collector
 from nanorl.data.problems import Problem
@@ -170,7 +169,7 @@ def _log_extra(attempts: list[Attempt], name: str, values: list[Any], also_metri
 
 def _report_faulty_gold(problems: list[Problem]) -> None:
     golds = {problem.answer for problem in problems}
-    if latex.available() and sum("\\" in gold for gold in golds if gold) > 1000:
+    if sum("\\" in gold for gold in golds if gold) > 1000:
         note("checking the gold answers with math-verify, at a few hundred a second.")
     missing = "is missing or a list, so the row is not scored"
     faults = {gold: missing if gold is None else fault_of(gold) for gold in golds}
