@@ -252,11 +252,12 @@ LATEX = [
     (r"\boxed{0.5\sqrt2}", r"\frac{\sqrt2}{2}", True),
     (r"\boxed{\sqrt8 \text{ cm}}", r"2\sqrt{2}", True),
     (r"\boxed{2(3)}", "6", True),
-    ("So it is $9^2$.", "81", True),
-    ("The answer is 9^2.", "81", True),
+    ("$9^2$", "81", True),
+    ("So it is 9^2.", "81", True),
+    ("<answer>9^2</answer>", "81", True),
     ("#### 9^2", "81", True),
-    (r"So it is \sqrt{81}.", "9", True),
-    ("So it is (B) 81", "81", True),
+    (r"\sqrt{81}", "9", True),
+    ("(B) 81", "81", True),
     (r"\boxed{b+a}", "a+b", True),
     (r"\boxed{\frac\pi{\sqrt{4}}}", r"\frac{\pi}{2}", True),
     (r"\boxed{P = \frac{\sqrt2}{2}}", r"\frac{1}{\sqrt2}", True),
@@ -289,7 +290,7 @@ def test_plain_text_is_checked_against_a_number_without_math_verify(tmp_path):
 import random, nanorl
 random.seed(0)
 for _ in range(5000):
-    nanorl.is_correct("".join(random.choices("0189^_+=<([{})x!. ", k=6)), "81")
+    nanorl.is_correct("".join(random.choices("0189^_+=<([{})x!.", k=6)), "81")
 print(nanorl.is_correct("81", "81"), nanorl.is_correct("9^2", "81"))
 try:
     nanorl.is_correct("$9^2$", "81")

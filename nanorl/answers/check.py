@@ -209,8 +209,8 @@ def _joins_a_list(between: str) -> bool:
 
 
 def _may_give_a_formula(response: str) -> bool:
-    """Whether it marks its answer or holds LaTeX. In other text, 9^2 is a sum left undone, and not the number 81."""
-    return bool(re.search(rf"(?i:answer)|####|\\[a-z]{{2}}|{OPEN}", normalise(response)))
+    """Whether it has a word, a marker or LaTeX. A bare 9^2 is a sum left undone, and not the number 81."""
+    return bool(re.search(rf"[a-zA-Z]{{2}} |(?i:answer)|####|\\[a-z]{{2}}|{OPEN}", normalise(response)))
 
 
 def _value(text: str) -> Fraction | str:
