@@ -235,8 +235,11 @@ def test_a_decimal_comma_is_read_unless_it_could_be_a_thousand(tmp_path):
         ("a.csv", b"PK\x03\x04", "is a workbook"),
         ("a.dat", "words", "cannot tell what a.dat holds"),
         ("a.txt", "\n", "has no rows"),
+        ("a.txt", "a\n" + "a" * (10**6 + 1), "line 2 is over the limit"),
+        ("a.parquet", parquet([{"prompt": "a", "b": ["a" * 600_000] * 2}]), "row 1 is over the limit"),
+        ("a.jsonl", '{"prompt": "some words"}\n' * 9 + "\0", "line 10 has a zero byte"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(name, content, said, tmp_path):
     with pytest.raises(UserError, match=said):

@@ -9,17 +9,13 @@ from pathlib import Path
 import filelock
 
 from nanorl.support.console import UserError, note
-from nanorl.support.files import replacing
+from nanorl.support.files import checksum, replacing
 
 
 def fetch(url: str, folder: str, remedy: str, sha256: str | None = None) -> Path:
     """The copy in this `folder` of the cache. One that fails its checksum is fetched again."""
     path = Path(os.environ.get("NANORL_CACHE") or Path.home() / ".cache" / "nanorl") / folder / url.rpartition("/")[2]
-
-    def intact(content: bytes) -> bool:
-        return not sha256 or hashlib.sha256(content).hexdigest() == sha256
-
-    if path.is_file() and (not sha256 or intact(path.read_bytes())):
+    if path.is_file() and (not sha256 or checksum(path) == sha256):
         return path
     note(f"downloading {url}")
     try:
@@ -30,7 +26,7 @@ def fetch(url: str, folder: str, remedy: str, sha256: str | None = None) -> Path
         raise UserError(f"cannot download {url}: {error}. {remedy}") from None
     if is_page:  # a hotel's sign-in page must not stay in the cache
         raise UserError(f"{url} gave a web page in place of the data. {remedy}")
-    if not intact(content):
+    if sha256 and hashlib.sha256(content).hexdigest() != sha256:
         raise UserError(f"{url} arrived with the wrong checksum. {remedy}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import itertools
 import json
 import re
 import zlib
@@ -36,14 +35,13 @@ def read_rows(path: Path, known: Collection[str], named: Collection[str] = ()) -
     if content.startswith(b"PAR1"):
         return _parquet(content, name)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
-    is_json = suffix in (".jsonl", ".ndjson", ".json")
     # Joined files have a byte-order mark in the middle, and DOS puts a mark of its own at the end.
     text = re.sub("(?m)^\ufeff+", "", decode(content, name)).rstrip("\x1a")
     lines = text.split("\n")  # not splitlines, which also splits at characters that JSON's strings may hold
     _check_lines(lines, name, is_one_list=suffix == ".json" or text.lstrip().startswith("[{"))
 
     known = {*known, *named}
-    if is_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json(text, name, known)
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and tables.delimiter_of(lines[0], known) == "\t"):
         return tables.read_table(lines, name, known, named)
@@ -86,13 +84,13 @@ def _json(text: str, name: str, known: Collection[str]) -> Rows:
     rows = list(_objects(text, name))
     inner = _unwrapped(rows[0][1], known) if len(rows) == 1 else []
     if inner:
-        rows = [(f"{name} row {number}", row, True) for number, row in enumerate(inner, 1)]
-    for origin, row, may_be_too_large in rows:
-        yield origin, _checked(row, origin) if may_be_too_large else row
+        rows = [(f"{name} row {number}", row) for number, row in enumerate(inner, 1)]
+    for origin, row in rows:
+        yield origin, _checked(row, origin)
 
 
-def _objects(text: str, name: str) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """Each is decoded alone, so that its line is known. With it comes whether it may be over the limits."""
+def _objects(text: str, name: str) -> Rows:
+    """Each is decoded alone, so that its line is known."""
     decoder = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' mark of an empty cell
     line, counted = 1, 0  # the line at which the character `counted` stands
     place, in_list, is_first = _next_row(text, 0), False, True
@@ -102,13 +100,13 @@ def _objects(text: str, name: str) -> Iterator[tuple[str, dict[str, Any], bool]]
             continue
         line, counted, is_first = line + text.count("\n", counted, place), place, False
         origin = f"{name} line {line}"
-        row, source = _decode_row(decoder, text, place, origin)
+        row, end = _decode_row(decoder, text, place, origin)
         if isinstance(row, str) and in_list:
             row = {"text": row}
         if not isinstance(row, dict):
             raise UserError(f'{origin} is not an object. A row must look like {{"prompt": ..., "answer": ...}}.')
-        yield origin, row, len(source) > LONGEST_ROW or source.count("{") + source.count("[") > DEEPEST
-        place = _next_row(text, place + len(source))
+        yield origin, row
+        place = _next_row(text, end)
     if in_list:
         raise UserError(f"{name} is cut off after line {line}: its list has no closing bracket.")
 
@@ -118,22 +116,17 @@ def _next_row(text: str, place: int) -> int:
     return gap.end() if gap else place
 
 
-def _decode_row(decoder: json.JSONDecoder, text: str, place: int, origin: str) -> tuple[Any, str]:
-    """The value that starts at this place, and its source text."""
+def _decode_row(decoder: json.JSONDecoder, text: str, place: int, origin: str) -> tuple[Any, int]:
+    """The value that starts at this place, and where it ends."""
     try:
         row, end = decoder.raw_decode(text, place)
-        source = text[place:end]
-        if re.search(r"\\u[dD]", source):
+        if re.search(r"\\u[dD]", text[place:end]):
             json.dumps(row, ensure_ascii=False).encode()  # half of a surrogate pair cannot be tokenized
     except RecursionError:
         raise UserError(f"{origin} is nested more than {DEEPEST} deep.") from None
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{origin} is not valid JSON ({error.msg}, line {error.lineno} column {error.colno})."
-        ) from None
     except ValueError as error:
         raise UserError(f"{origin} is not valid JSON ({error}).") from None
-    return row, source
+    return row, end
 
 
 def _unwrapped(whole: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
@@ -147,18 +140,20 @@ def _unwrapped(whole: dict[str, Any], known: Collection[str]) -> list[dict[str, 
 
 
 def _checked(row: dict[str, Any], origin: str) -> dict[str, Any]:
-    level: list[Any] = [row]  # all the values at one depth
-    size = 0
-    for _ in range(DEEPEST + 1):
-        size += sum(len(value) if isinstance(value, str | bytes) else 1 for value in level)
-        if size > LONGEST_ROW:
-            raise UserError(f"{origin} is over the limit of {LONGEST_ROW:,} characters. Remove or split it.")
-        nests = [value for value in level if isinstance(value, list)]
-        nests += [list(value.values()) for value in level if isinstance(value, dict)]
-        if not nests:
-            return row
-        level = list(itertools.chain.from_iterable(nests))
-    raise UserError(f"{origin} is nested more than {DEEPEST} deep.")
+    if _size(row, origin) > LONGEST_ROW:
+        raise UserError(f"{origin} is over the limit of {LONGEST_ROW:,} characters. Remove or split it.")
+    return row
+
+
+def _size(value: Any, origin: str, depth: int = 0) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if not isinstance(value, list | dict):
+        return 1
+    if depth == DEEPEST:
+        raise UserError(f"{origin} is nested more than {DEEPEST} deep.")
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + sum(_size(item, origin, depth + 1) for item in items)
 
 
 def _parquet(content: bytes, name: str) -> Rows:
