@@ -108,12 +108,10 @@ def _files_beside(module: ModuleType, imported_names: set[str]) -> list[str]:
 def _execute(path: Path, content: bytes) -> ModuleType:
     """Import the file as a module of a package of its own, where its name cannot clash with any other."""
     tree = ast.parse(content, path)
-    root = _package_root(path, tree)
-    _add_to_path(path.parent)  # so that it can import the files beside it
-    _add_to_path(root)
-    _add_to_path(
-        next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
-    )  # `import its_package`
+    dots = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
+    root = _outside_packages(path.parents[dots - 1]) if dots else path.parent  # all that relative imports can reach
+    for folder in (path.parent, root, _outside_packages(path.parent)):  # for `import helper` and `import its_package`
+        _add_to_path(folder)
     package = ".".join([_package_for(root), *path.parent.relative_to(root).parts])
     name = f"{package}.{path.stem.replace('.', '_')}"
     sys.modules.pop(name, None)  # an older version of the file
@@ -142,15 +140,11 @@ def _warn_of_hidden_helpers(path: Path, tree: ast.Module) -> None:
             warn(f"{path} imports {found}, and not the {beside.name} beside it. For that, write: from . import {name}")
 
 
-def _package_root(path: Path, tree: ast.Module) -> Path:
-    """The folder that holds all that the file's relative imports can reach. Without any, its own folder."""
-    dots = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
-    root = path.parent
-    for _ in range(dots - 1):
-        root = root.parent
-    while dots and (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    return root
+def _outside_packages(folder: Path) -> Path:
+    """The nearest folder, from this one up, that is not a package."""
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
 
 
 def _package_for(folder: Path) -> str:
