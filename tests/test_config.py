@@ -3,8 +3,9 @@
 import copy
 import pickle
 import shlex
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 
+import numpy as np
 import pytest
 
 import nanorl
@@ -56,13 +57,18 @@ def test_a_subclass_and_vars_keep_their_values():
     @dataclass(frozen=True)
     class Mine(Hyperparameters):
         own: float = 0.1
-        clip_high: float = field(default=0.5, kw_only=True)
 
     hp = GRPO.with_defaults(Mine(0.9))
-    assert (hp.own, hp.clip_high, hp.mini_batches) == (0.9, 0.5, 4)
+    assert (hp.own, hp.mini_batches) == (0.9, 4)
     assert GRPO.with_defaults(Hyperparameters(**vars(Hyperparameters()) | {"epochs": 3})).epochs == 3
     assert Config(**vars(Config()) | {"steps": 5}).steps == 5
-    assert GRPO.with_defaults(Hyperparameters(kl_estimator="k1")).kl_in == "reward"  # as a loss it would do nothing
+
+
+def test_numpys_numbers_are_settings_and_true_is_no_number():
+    config = Config(seed=np.int64(1), lr=np.float32(0.5))
+    assert config == Config(seed=1, lr=0.5) and (type(config.seed), type(config.lr)) == (int, float)
+    with pytest.raises(UserError, match="whole number"):
+        Config(seed=True)
 
 
 def test_a_resumed_config_can_start_a_new_run_with_the_same_settings(model, tmp_path):

@@ -50,11 +50,11 @@ def play(model, out, env=Parity, **settings):
 
 
 def collect(model, env, data=None, reward=(), groups=4, **settings):
-    """One batch, its attempts, and the policy."""
+    """One batch, its episodes, and the policy."""
     policy = nanorl.load(model, device="cpu", dtype="float32")
     hp = nanorl.Hyperparameters(prompts_per_step=groups, group_size=4, max_new_tokens=settings.pop("tokens", 80))
     source = nanorl.make_source(policy, data, reward, hp, algo="grpo", env=env, **settings)
-    return source.collect(policy.model), source.attempts, policy
+    return source.collect(policy.model), source.episodes, policy
 
 
 @pytest.mark.parametrize("algo", [*RL_ALGORITHMS, "rejection"])
@@ -78,16 +78,16 @@ def test_ranks_change_only_rounding_and_one_ranks_error_is_everyones(model, tmp_
 
 
 def test_each_reward_lands_on_its_turns_last_token_and_a_functions_on_the_last_of_all(model):
-    batch, attempts, policy = collect(model, Parity, reward=(lambda completions: [1.0] * len(completions), 5))
+    batch, episodes, policy = collect(model, Parity, reward=(lambda completions: [1.0] * len(completions), 5))
     reward = nanorl.with_advantages(nanorl.losses.reinforce.REINFORCE, batch, nanorl.Hyperparameters()).reward
-    for row, attempt in enumerate(attempts):
+    for row, episode in enumerate(episodes):
         is_stop = torch.isin(batch.tokens[row], torch.tensor(policy.tokenizer.stop_ids)) & batch.acted[row]
         expected = torch.zeros_like(reward[row])
-        expected[is_stop] = torch.tensor([turn.reward for turn in attempt.record.turns])
+        expected[is_stop] = torch.tensor([turn["reward"] for turn in episode.log["turns"]])
         expected[batch.acted[row].nonzero().max()] += 5
         torch.testing.assert_close(reward[row], expected)
-        assert attempt.score == pytest.approx(5 + 0.3 * attempt.record.info["hits"] - 0.1 * attempt.turns)
-    assert min(attempt.turns for attempt in attempts) >= 2
+        assert episode.reward == pytest.approx(5 + 0.3 * episode.log["info"]["hits"] - 0.1 * len(episode.log["turns"]))
+    assert min(len(episode.log["turns"]) for episode in episodes) >= 2
     torch.testing.assert_close(nanorl.token_logprobs(policy.model, batch)[0], batch.sampler_logp, atol=1e-4, rtol=0)
 
 
@@ -156,16 +156,16 @@ def test_only_a_terminated_episode_is_finished(ending, limit, turns, finished, m
             self.turn += 1
             return "", 1, *(ending if self.turn == 12 else (False, False)), {}
 
-    batch, attempts, _ = collect(model, Long, tokens=400, **limit)
-    assert {(attempt.turns, attempt.score, attempt.episode.finished) for attempt in attempts} == {
+    batch, episodes, _ = collect(model, Long, tokens=400, **limit)
+    assert {(len(episode.log["turns"]), episode.reward, episode.finished) for episode in episodes} == {
         (turns, turns, finished)
     }
     assert batch.acted.sum(-1).tolist() == (batch.length - batch.prompt_length).tolist()
 
 
 def test_an_episode_that_is_cut_off_in_its_first_turn_scores_zero(model):
-    _, attempts, _ = collect(model, Parity, tokens=1)
-    assert {attempt.score for attempt in attempts if not attempt.turns} == {0.0}
+    _, episodes, _ = collect(model, Parity, tokens=1)
+    assert {episode.reward for episode in episodes if not episode.log["turns"]} == {0.0}
 
 
 def test_reward_functions_see_the_real_prompt_the_messages_and_the_objects(model):
@@ -175,8 +175,8 @@ def test_reward_functions_see_the_real_prompt_the_messages_and_the_objects(model
             assert [message["role"] for message in messages] == (["assistant", "user"] * count)[:-1]
         return turns
 
-    _, attempts, _ = collect(model, Parity, reward=check, reward_input="messages", tokens=200)
-    assert all(attempt.rewards["check"] == attempt.turns for attempt in attempts)
+    _, episodes, _ = collect(model, Parity, reward=check, reward_input="messages", tokens=200)
+    assert all(episode.log["rewards"]["check"] == len(episode.log["turns"]) for episode in episodes)
 
 
 def test_a_reward_that_needs_environments_is_refused_without_any(model):
@@ -215,8 +215,10 @@ def test_resets_take_turns_and_an_episode_stays_in_one_thread(model):
             self.database.execute("select 1")
             return super().step(action)
 
-    _, attempts, _ = collect(model, Public)
-    assert all(attempt.prompt.startswith(str(random.Random(attempt.record.seed).random())) for attempt in attempts)
+    _, episodes, _ = collect(model, Public)
+    assert all(
+        episode.log["prompt"].startswith(str(random.Random(episode.log["seed"]).random())) for episode in episodes
+    )
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -313,8 +315,8 @@ def test_rewards_see_open_environments_and_then_all_close_at_once(model):
     def is_closed(environments):
         return [env in closed for env in environments]
 
-    _, attempts, _ = collect(model, Shared, reward=is_closed)
-    assert len(closed) == 16 and {attempt.rewards["is_closed"] for attempt in attempts} == {0}
+    _, episodes, _ = collect(model, Shared, reward=is_closed)
+    assert len(closed) == 16 and {episode.log["rewards"]["is_closed"] for episode in episodes} == {0}
 
 
 def test_one_object_for_all_episodes_is_refused_and_a_reset_without_a_seed_gets_a_warning(model, capsys):
@@ -381,23 +383,25 @@ def test_a_mistake_shows_before_any_training(settings, said, model):
 
 
 def test_a_chat_model_plays_through_its_template():
-    _, attempts, policy = collect(SMOLLM, "guess", groups=1, tokens=150, max_turns=2)
-    played = [attempt for attempt in attempts if attempt.turns == 2]
+    _, episodes, policy = collect(SMOLLM, "guess", groups=1, tokens=150, max_turns=2)
+    played = [episode for episode in episodes if len(episode.log["turns"]) == 2]
     assert played
-    for attempt in played:
-        first, second = attempt.record.turns
+    for episode in played:
+        first, second = episode.log["turns"]
         chat = zip(
-            ["user", "assistant"] * 2, [attempt.prompt, first.action, first.observation, second.action], strict=True
+            ["user", "assistant"] * 2,
+            [episode.log["prompt"], first["action"], first["observation"], second["action"]],
+            strict=True,
         )
         rendered = policy.tokenizer.encode_chat([{"role": role, "content": text} for role, text in chat], False)
-        tokens = attempt.episode.prompt + attempt.episode.completion
+        tokens = episode.prompt + episode.completion
         assert policy.tokenizer.decode(tokens, special=True) == policy.tokenizer.decode(rendered, special=True).strip()
 
 
 def test_sampled_tokens_are_never_encoded_again(model):
     """A random model writes broken UTF-8, which no round trip through text survives."""
-    batch, attempts, policy = collect(model, Parity)
-    actions = [turn.action for attempt in attempts for turn in attempt.record.turns]
+    batch, episodes, policy = collect(model, Parity)
+    actions = [turn["action"] for episode in episodes for turn in episode.log["turns"]]
     assert any("\ufffd" in action for action in actions)
     assert (batch.sampler_logp[batch.acted] < 0).all()
     torch.testing.assert_close(nanorl.token_logprobs(policy.model, batch)[0], batch.sampler_logp, atol=1e-4, rtol=0)

@@ -88,7 +88,8 @@ def test_each_episode_has_its_own_tools_and_is_paid_by_get_reward(tmp_path):
     with mock.patch.object(sampler.Row, "act", scripted):
         source.collect(policy.model)
     seen = {
-        (a.prompt[0]["content"], a.score, a.rewards["value"], *(c.result for c in a.calls)) for a in source.attempts
+        (log["prompt"][0]["content"], log["reward"], log["rewards"]["value"], *(c["result"] for c in log["calls"]))
+        for log in (episode.log for episode in source.episodes)
     }
     assert seen == {
         ("Hello. Bring the counter to 6.", 1, 6, "3", "6"),

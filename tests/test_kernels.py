@@ -19,7 +19,7 @@ MODULE = "nanorl.kernels.log_softmax"
 @pytest.fixture(params=["pytorch", pytest.param("triton", marks=needs_triton)])
 def kernels(request, monkeypatch):
     if request.param == "pytorch":
-        return logprobs
+        return chunked_logits
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return importlib.import_module(MODULE)
 

@@ -290,20 +290,14 @@ def test_a_part_that_returns_the_wrong_shape_is_named(part, said, model, tmp_pat
         train(model, tmp_path, algo=replace(GRPO, **part))
 
 
-def test_sft_with_parts_that_may_read_rewards_samples_as_it_did_and_warns_unless_it_names_its_source(capsys):
-    for part in (
-        {"advantages": lambda batch, hp: batch.per_token(batch.score.exp())},
-        {"shape": lambda batch, hp: batch},
-    ):
-        for named, source in [
-            (None, "its own samples"),
-            ("samples", "its own samples"),
-            ("demonstrations", "the data"),
-        ]:
-            algorithm = replace(replace(SFT, **part, **({"source": named} if named else {})), settings={})
-            nanorl.train(Config(algo=algorithm, dry_run=True, eval_problems=1))
-            said = capsys.readouterr()
-            assert f"steps on {source}" in said.out and ("is made from SFT" in said.err) == (named is None)
+def test_a_run_that_sampled_does_not_go_on_by_imitating_its_data(model, tmp_path):
+    script = "from dataclasses import replace\nfrom nanorl.losses.sft import SFT\nALGORITHM = replace(SFT, {})\n"
+    file = tmp_path / "mine.py"
+    file.write_text(script.format("source='samples'"), encoding="utf-8")
+    out = train(model, tmp_path / "run", algo=file, steps=1)
+    file.write_text(script.format(""), encoding="utf-8")
+    with pytest.raises(UserError, match='source="samples"'):
+        resume(out, steps=2)
 
 
 def test_pairs_and_a_reference_are_all_that_a_preference_loss_for_a_policy_needs(model, tmp_path):

@@ -294,13 +294,16 @@ def test_a_trainer_refuses_to_go_on_without_a_part(algorithm, settings, said, mo
         ("grpo", {"kl_coef": 0.1}, "the very model that learns"),
         ("grpo", {"kl_in": "Loss"}, "must be one of reward, loss"),
         ("grpo", {"epochs": 0}, "at least 1"),
+        ("grpo", {"temperature": -1}, "above 0"),
+        ("grpo", {"dual_clip": 0.5}, "above 1"),
+        ("grpo", {"kl_coef": 0.1, "kl_estimator": "k1"}, "expected gradient of zero"),
     ],
 )
 def test_a_trainer_that_does_not_fit_its_batch_is_refused(name, settings, said, model):
     policy = nanorl.load(model, device="cpu")
     source = nanorl.make_source(policy, ROWS, rewards.odd_share, Hyperparameters(max_new_tokens=4), algo="grpo")
-    trainer = Trainer(BUILT_IN[name], Hyperparameters(**settings), policy.learner(0.0), reference=policy.model)
     with pytest.raises(UserError, match=said):
+        trainer = Trainer(BUILT_IN[name], Hyperparameters(**settings), policy.learner(0.0), reference=policy.model)
         trainer.step(source.collect(policy.model))
 
 

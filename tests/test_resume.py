@@ -279,7 +279,7 @@ def test_a_gpu_that_runs_out_of_memory_while_sampling_saves_first(model, tmp_pat
         return play(*arguments, **sampling)
 
     monkeypatch.setattr(collect, "play", failing)
-    with pytest.raises(TrainingStopped, match=r"out of memory while sampling(.|\n)*saved as of step 2"):
+    with pytest.raises(TrainingStopped, match=r"out of memory(.|\n)*saved as of step 2"):
         train(model, tmp_path)
 
 

@@ -23,7 +23,7 @@ def by_setting(logs: Sequence[Log]) -> dict[str, list[Log]]:
     for log in logs:
         if log.settings:
             groups[json.dumps(setting_of(log.config, Path(log.name)), sort_keys=True)].append(log)
-    given = {name for log in logs for name in log.config.get("given", ())}
+    given = {name for log in logs for name in log.config.get("given") or ()}
     labels = _labels([json.loads(key) for key in groups], given)
     others = {name: [log] for log, name in zip(logs, short_names(logs), strict=True) if not log.settings}
     return dict(zip(labels, groups.values(), strict=True)) | others

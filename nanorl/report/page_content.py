@@ -68,7 +68,7 @@ def _saved_lines(log: Log) -> Iterator[tuple[tuple[int, str], list[Line]]]:
     """For each step and split, the lines of samples.jsonl, cut down to what the page shows."""
     if not log.settings:
         return
-    unused = {"step", "split", "info", "seed", "turns"}
+    unused = {"step", "split", "info", "seed", "turns", "correct", "last_turn", "logged"}
     saved = run_folder.read_log(Path(log.name, "samples.jsonl"))
     for key, lines in itertools.groupby(saved, lambda line: (line["step"], line["split"])):
         shown = []

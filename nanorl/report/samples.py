@@ -42,14 +42,14 @@ def of_evaluation(episodes: Sequence[Episode], step: int, trainer: Trainer, chat
 
 
 def of_training(
-    episodes: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer, chat: Chat, everything: bool
+    episodes: Sequence[Episode], step: int, epochs: list[list[Update]], trainer: Trainer, chat: Chat, everything: bool
 ) -> list[Line]:
     """The step's first group, which is a fair sample, and the groups of its best and its worst rollout."""
     groups = {number: list(group) for number, group in itertools.groupby(episodes, lambda e: e.group)}
     if not everything:
         chosen = {episodes[0].group, *_extremes(_merits(episodes, epochs, trainer))}
         groups = {number: group for number, group in groups.items() if number in chosen}
-    return [line for group in groups.values() for line in _group_lines(group, epochs, trainer, chat)]
+    return [line for group in groups.values() for line in _group_lines(group, step, epochs, trainer, chat)]
 
 
 def _merits(episodes: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer) -> list[tuple[int, float]]:
@@ -87,9 +87,11 @@ def _rows_of(group: Sequence[Episode], epochs: list[list[Update]]) -> Rollouts |
     return None
 
 
-def _group_lines(group: Sequence[Episode], epochs: list[list[Update]], trainer: Trainer, chat: Chat) -> list[Line]:
+def _group_lines(
+    group: Sequence[Episode], step: int, epochs: list[list[Update]], trainer: Trainer, chat: Chat
+) -> list[Line]:
     rows = _rows_of(group, epochs)
-    lines = _with_advantages(group, trainer.steps, rows)
+    lines = _with_advantages(group, step, rows)
     is_sampled = trainer.algorithm.source == "samples"
     if not is_sampled:  # text from the data has only a placeholder for it
         lines = [line | {"advantage": None} for line in lines]

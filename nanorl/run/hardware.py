@@ -212,7 +212,7 @@ def out_of_memory_says(advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         words = re.search("out of memory|not enough memory|can't allocate memory|ALLOC_FAILED", str(error))
         if words or isinstance(error, MemoryError | torch.OutOfMemoryError):
-            raise TrainingStopped(f"out of memory. {advice}") from error
+            raise TrainingStopped("\n".join([f"out of memory. {advice}", *getattr(error, "__notes__", [])])) from error
         raise
 
 

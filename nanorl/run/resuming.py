@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.data.problems import Problem, without_address
-from nanorl.run.algorithms import files_of
+from nanorl.run.algorithms import files_of, load_algorithm
 from nanorl.run.config import Config, values_of
 from nanorl.run.paths import paths_in
 from nanorl.run.plan import Plan
@@ -85,8 +85,8 @@ def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, A
             message = f"the {name} has changed since this run began. Put it back, or start a new run."
             if name == "data" and saved["versions"]["nanorl"] != now["versions"]["nanorl"]:
                 message += (
-                    " If you have not changed it: another version of nanorl began this run, and may have read some "
-                    "rows differently. Finish the run with that version, or start a new one."
+                    " If you have not changed it: an older nanorl began this run, and may have read some rows "
+                    "differently. Finish the run with that version, or start a new one."
                 )
             raise UserError(message)
 
@@ -136,6 +136,9 @@ def starting_point(config: Config, out: Path) -> Path | None:
             f"no checkpoint in {folder} is whole, so --resume would have to start again over this run's results. "
             f"Restore a checkpoint, or start a new run with another --out{instead}."
         )
+    has_sampled = any("length" in row for row in run_folder.read_log(out / "metrics.jsonl"))
+    if has_sampled and load_algorithm(config.algo).source != "samples":
+        raise UserError('this run has learned from its own samples. To go on, give its Algorithm source="samples".')
     saved_step = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
     reached = max(saved_step, run_folder.model_step(out))
     if reached > config.steps:

@@ -53,8 +53,7 @@ class Run(Checkpointing):
 
     def steps(self) -> Iterator[int]:
         """The numbers of the steps that are still to take, counted from 1. Each must end with `log`."""
-        is_new = self._state.step == 0
-        if self._state.unlogged and (is_new or self.config.eval_every):  # or it was stopped in an evaluation
+        if self._state.unlogged:  # the run is new, or was stopped in an evaluation
             self.evaluate()
         while not self._is_over():
             self._write_logs()
@@ -69,7 +68,7 @@ class Run(Checkpointing):
     def log(self, batch: Rollouts, updates: list[list[Update]]) -> None:
         """End the step, and record its metrics and rollouts. `updates` is what `trainer.step` returned."""
         row, episodes, chat = self._metrics(batch, updates), self.source.episodes, self._plan.task.rules.chat
-        lines = samples.of_training(episodes, updates, self.trainer, chat, self.config.save_all_rollouts)
+        lines = samples.of_training(episodes, row["step"], updates, self.trainer, chat, self.config.save_all_rollouts)
         unchanged = self._last_whole_step.unchanged_learners()
         idle_steps = self._state.idle_steps + 1 if unchanged else 0
         self._state = State(

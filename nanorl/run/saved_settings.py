@@ -77,7 +77,7 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)
         raise UserError(f"--resume cannot change {was}. Leave that out, or start a new run from this one's model.")
-    chosen_then = {name: saved[name] for name in config["given"]}
+    chosen_then = saved if config["given"] is None else {name: saved[name] for name in config["given"]}
     chosen = chosen_then | given
     if paths_in("recipe", given.get("recipe")):  # its paths are relative to it, so they move when it does
         for name, value in read_recipe(settings, given["recipe"], chosen).items():

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 from nanorl.engine import parallel
 from nanorl.loop import Trainer
 from nanorl.report import curves, logs, page
@@ -17,7 +15,7 @@ from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import python_objects
-from nanorl.storage import checkpoints, run_folder
+from nanorl.storage import checkpoints, run_folder, upgrade
 from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, printable, say, warn
 from nanorl.support.flags import as_flags
@@ -93,7 +91,7 @@ class Checkpointing:
 
     def _load(self, checkpoint: Path) -> None:
         parallel.gather(lambda: checkpoints.load(checkpoint, trainer_state.tensors(self.trainer)))
-        saved = checkpoints.read_state(checkpoint)
+        saved = upgrade.state(checkpoints.read_state(checkpoint))
         trainer_state.set_numbers(self.trainer, saved)
         self._state = State(**{name: saved[name] for name in asdict(self._state)})
         self._saved_step = self._state.step
@@ -107,8 +105,7 @@ class Checkpointing:
     @contextmanager
     def _saving_on_a_stop(self) -> Iterator[None]:
         try:
-            with self._out_of_memory_stops():
-                yield
+            yield
         except (UserError, TrainingStopped) as error:
             stop = error
             if parallel.is_shared(error) or not self._last_whole_step.is_behind():  # saving needs every rank
@@ -120,22 +117,11 @@ class Checkpointing:
                 parallel.on_first_rank(self._draw)
             stop.args = (f"{stop}\n{self._how_to_go_on(stop)}",)
             raise stop from stop.__cause__
-        except Exception as error:  # as from the backward pass through the user's loss
-            if parallel.size() == 1 and not isinstance(error, OSError):
+        except Exception as error:  # such as a mistake in the user's loop, or a GPU that is full
+            if parallel.is_shared(error) and not isinstance(error, OSError):
                 self._save_last_whole_step()
                 error.add_note(f"The run is saved as of step {self._saved_step}.")
             raise
-
-    @contextmanager
-    def _out_of_memory_stops(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            if not parallel.is_shared(error):  # saving needs every rank, and the others are waiting elsewhere
-                raise
-            stop = TrainingStopped(f"out of memory. {self._plan.estimate.advice} --resume accepts new memory flags.")
-            vars(stop).update(vars(error))  # it is on every rank too
-            raise stop from error
 
     def _save_and_end_process(self, stop: TrainingStopped) -> NoReturn:
         """From within a function of the user's that never lets go, so that no exception can reach our caller."""

@@ -115,7 +115,7 @@ def newest_whole(checkpoints: Path) -> Path | None:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    return upgrade.state(read_json(folder / "manifest.json")["state"])
+    return read_json(folder / "manifest.json")["state"]
 
 
 def _pieces(folder: Path) -> list[Path]:

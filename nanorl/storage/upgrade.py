@@ -36,10 +36,11 @@ _ADDED_SETTINGS: dict[str, Any] = {
 def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> dict[str, Any]:
     """config.json. `logged_steps` are those of metrics.jsonl, if the run has a model/."""
     settings = saved["settings"]
-    added: dict[str, Any] = {"checksums": {}, "given": sorted(settings), "python_objects": [], "raw_text": None}
+    added: dict[str, Any] = {"checksums": {}, "given": None, "python_objects": [], "raw_text": None}
     if logged_steps is not None and "model_step" not in saved:
         added["model_step"] = max(logged_steps, default=settings["steps"])
-    return added | saved | {"settings": _ADDED_SETTINGS | settings}
+    missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}
+    return added | saved | {"settings": settings | missing}
 
 
 def state(saved: dict[str, Any]) -> dict[str, Any]:

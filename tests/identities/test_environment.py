@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from nanorl import Env, Hyperparameters, Rollouts, Sampling, Step, play, sampler, token_logprobs, with_advantages
-from nanorl.engine import scheduler
+from nanorl.engine import decoder, scheduler
 from nanorl.loop import weighted_loss
 from nanorl.losses import ppo
 from nanorl.losses.reinforce import REINFORCE
@@ -51,7 +51,7 @@ def played(model, first, coin, second):
         token = next(script)
         return torch.tensor([token]), logits.log_softmax(-1)[:, token]
 
-    with mock.patch.object(sampler, "draw", draw):
+    with mock.patch.object(sampler, "draw", draw), mock.patch.object(decoder, "draw", draw):
         return play(model, [[CoinGame(coin)]], [0], Sampling(max_new_tokens=9))[0]
 
 
