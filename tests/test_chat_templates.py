@@ -10,12 +10,9 @@ import pytest
 import tokenizers
 import transformers
 import trl
-from nanorl.tasks.questions import encode
 
-from nanorl.data.problems import Problem
-from nanorl.data.reader import as_problems, numbered
-from nanorl.data.settings import TaskSettings
-from nanorl.pretrained import Pretrained, Tokenizer
+from nanorl import load
+from tests.internals import given_episodes, prompt_ids
 from tests.support import SMOLLM, random_model
 
 QWEN = ["<|im_end|>", "<|im_start|>"]
@@ -27,9 +24,9 @@ SPECIAL = {"qwen2_5": QWEN, "qwen3": QWEN, "llama3": LLAMA, "llama3_1": LLAMA, "
 
 @pytest.fixture(scope="module", params=SPECIAL)
 def family(request, tmp_path_factory):
-    """The name of a template that TRL ships, and a byte tokenizer with it: ours, and that of transformers."""
+    """The name of a template that TRL ships, and a byte model with it, and that model's tokenizer in transformers."""
     name = request.param
-    folder = random_model(tmp_path_factory.mktemp(name) / "model", eos_token_id=257)
+    folder = random_model(tmp_path_factory.mktemp(name) / "model", eos_token_id=257, vocab_size=264)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(SPECIAL[name])
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -39,11 +36,12 @@ def family(request, tmp_path_factory):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     template = Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja"
     (folder / "chat_template.jinja").write_bytes(template.read_bytes())
-    return name, Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    return name, load(folder), transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def test_an_observation_is_the_next_user_message_and_stays_text(family):
-    name, ours, theirs = family
+    name, policy, theirs = family
+    ours = policy.tokenizer
     chat = [{"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("user", "Again.")]]
     rendered = theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     stop = SPECIAL[name][0]
@@ -109,12 +107,12 @@ def expected_turn(name, message, after_a_tool):
     return f"<think>\n{message.get('reasoning_content', reasoning)}\n</think>\n\n{content}{between}{call}"
 
 
-def trained_turns(question):
+def trained_turns(episode):
     """The tokens before each run of trained tokens, and that run."""
-    before = question.prompt
-    places = range(len(question.demonstration))
-    for is_told, run in itertools.groupby(places, key=lambda place: place in question.told):
-        ids = [question.demonstration[place] for place in run]
+    before = episode.prompt
+    places = range(len(episode.completion))
+    for is_told, run in itertools.groupby(places, key=lambda place: place in episode.told):
+        ids = [episode.completion[place] for place in run]
         if not is_told:
             yield before, ids
         before = before + ids
@@ -128,7 +126,8 @@ def assert_reached_or_reported(texts, read, said):
 
 @pytest.mark.parametrize("all_turns", [False, True])
 def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_is_reported(family, all_turns, capsys):
-    name, ours, theirs = family
+    name, policy, theirs = family
+    ours = policy.tokenizer
     stop, random, rows_with_a_loss = SPECIAL[name][0], Random(name), 0
     for _ in range(150):
         chat, texts = random_chat(random, stop)
@@ -136,14 +135,12 @@ def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_is_r
         wanted = [i for i in answers if all_turns or i == answers[-1] or chat[i].get("weight")]
         turns = {i: expected_turn(name, chat[i], chat[i - 1]["role"] == "tool") for i in wanted}
         turns = {i: turn for i, turn in turns.items() if turn}  # a template without tool calls leaves nothing of one
-        filler = Problem("a", demonstration="b")
-        problems = as_problems(numbered([{"messages": chat}], "data"), "data", TaskSettings())
-        *questions, _ = encode(
-            [*problems, filler], ours, raw=False, limit=9999, demonstration_limit=9999, all_turns=all_turns
-        )
+        filler = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        rows = [{"messages": chat}, {"messages": filler}]
+        *episodes, _ = given_episodes(policy, rows, max_new_tokens=2000, max_prompt_tokens=2000, all_turns=all_turns)
         said = capsys.readouterr().err
 
-        trained = [turn for question in questions for turn in trained_turns(question)]
+        trained = [turn for episode in episodes for turn in trained_turns(episode)]
         assert [ours.decode(ids, special=True) for _, ids in trained] == [turn + stop for turn in turns.values()]
         for index, (before, ids) in zip(turns, trained, strict=True):
             assert ids.count(257) == 1  # a stop token that a message spells out stays text
@@ -158,19 +155,19 @@ def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_is_r
         left_out = json.dumps(chat[wanted[-1] + 1 :], ensure_ascii=False)
         assert ("the last messages are left out" in said) == (left_out != "[]")
         texts = {text: part for text, part in texts.items() if text not in left_out}
-        read = "".join(ours.decode(question.prompt + question.demonstration, special=True) for question in questions)
+        read = "".join(ours.decode(episode.prompt + episode.completion, special=True) for episode in episodes)
         rows_with_a_loss += bool(assert_reached_or_reported(texts, read, said))
     assert 0 < rows_with_a_loss < 140  # both outcomes were tried
 
 
 def test_every_text_of_a_prompt_arrives_or_is_reported(family, capsys):
-    name, ours, theirs = family
+    name, policy, theirs = family
+    ours = policy.tokenizer
     random, rows_with_a_loss = Random(name), 0
     for _ in range(150):
         (*chat, last), texts = random_chat(random, SPECIAL[name][0])
-        problems = as_problems(numbered([{"messages": [*chat, last]}], "data"), "data", TaskSettings())
-        (question,) = encode(problems, ours, raw=False, limit=9999)
-        read = ours.decode(question.prompt, special=True)
+        (prompt,) = prompt_ids(policy, [{"messages": [*chat, last]}], max_prompt_tokens=2000)
+        read = ours.decode(prompt, special=True)
         assert read == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         texts = {
             text: part
@@ -182,11 +179,10 @@ def test_every_text_of_a_prompt_arrives_or_is_reported(family, capsys):
 
 
 def test_with_a_real_vocabulary_all_turns_are_one_sequence_with_the_tokens_of_transformers():
-    folder = Pretrained(SMOLLM).folder
+    policy = load(SMOLLM, device="cpu")
     texts = ["Name a bird.", "A wren.", "Another?", "An owl,\n\nI think.", "Thanks!", "You're welcome."]
     chat = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    problem = Problem(chat[:-1], conversation=chat)
-    (question,) = encode([problem], Tokenizer(folder), raw=False, limit=99, demonstration_limit=99, all_turns=True)
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    assert question.prompt + question.demonstration == theirs.apply_chat_template(chat).input_ids[:-1]  # "\n"
-    assert [theirs.decode(ids) for _, ids in trained_turns(question)] == [text + "<|im_end|>" for text in texts[1::2]]
+    (episode,) = given_episodes(policy, [{"messages": chat}], all_turns=True)
+    theirs = transformers.AutoTokenizer.from_pretrained(policy.pretrained.folder)
+    assert episode.prompt + episode.completion == theirs.apply_chat_template(chat).input_ids[:-1]  # "\n"
+    assert [theirs.decode(ids) for _, ids in trained_turns(episode)] == [text + "<|im_end|>" for text in texts[1::2]]

@@ -9,14 +9,12 @@ from random import Random
 
 import pyarrow.parquet
 import pytest
-from nanorl.run.setup import prepare
-from nanorl.tasks.questions import encode
 
-from nanorl import UserError
+from nanorl import UserError, load
 from nanorl.data.reader import read_problems
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained
-from nanorl.tasks.catalog import load_task
+from tests.internals import given_episodes, load_split, prompt_ids
 from tests.support import CASES, ROOT, random_model, write_rows
 
 LAYOUTS = ROOT / "data" / "layouts"
@@ -265,10 +263,7 @@ def test_a_template_fills_columns_once_and_leaves_latex_alone(tmp_path):
     assert problem.prompt == [USER | {"content": "a\nb {answer} \\boxed{answer} {x} {}"}]
     with pytest.raises(UserError, match="has {title}, which a.jsonl line 1 lacks"):
         read(tmp_path, "a.jsonl", content, prompt_template="{title}")
-    assert (
-        load_task("addition", None, None, settings=TaskSettings(prompt_template="Add {prompt}")).train[0].prompt[:4]
-        == "Add "
-    )
+    assert load_split("addition", prompt_template="Add {prompt}").train[0].prompt[:4] == "Add "
 
 
 def test_a_system_prompt_and_chat_arguments_reach_the_template(tmp_path, capsys):
@@ -277,11 +272,10 @@ def test_a_system_prompt_and_chat_arguments_reach_the_template(tmp_path, capsys)
         "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end|>{% endfor %}{% if think is false %}!{% endif %}"
     )
     (model / "chat_template.jinja").write_text(template)
-    tokenizer = Pretrained(model).tokenizer
-    prepare(tokenizer, TaskSettings(system_prompt="S", chat_arg=("think=False", "typo=1")), {})
-    prompts = ["Q", [{"role": "system", "content": "T"}, USER], "Q<|end|>", "Q"]
-    ids = tokenizer.encode_prompts([(prompt, number == 3) for number, prompt in enumerate(prompts)])
-    assert [tokenizer.decode(each) for each in ids] == [
+    policy, settings = load(model), {"system_prompt": "S", "chat_arg": ("think=False", "typo=1")}
+    prompts = ["Q", [{"role": "system", "content": "T"}, USER], "Q<|end|>"]
+    ids = prompt_ids(policy, prompts, **settings) + prompt_ids(policy, ["Q"], system_prompt="S", raw=True)
+    assert [policy.tokenizer.decode(each) for each in ids] == [
         "system:Suser:Q!",
         "system:S\n\nTuser:Q!",
         "system:Suser:Q<|end|>!",
@@ -291,9 +285,10 @@ def test_a_system_prompt_and_chat_arguments_reach_the_template(tmp_path, capsys)
 
 
 def test_sft_imitates_a_plain_text_whole(model, tmp_path):
-    tokenizer = Pretrained(model).tokenizer
-    (question,) = encode(read(tmp_path, "a.txt", "abc\n"), tokenizer, raw=False, limit=9, demonstration_limit=9)
-    assert (question.prompt, question.demonstration) == (tokenizer.encode("a"), [*tokenizer.encode("bc"), 256])
+    policy = load(model)
+    (tmp_path / "a.txt").write_text("abc\n")
+    (episode,) = given_episodes(policy, tmp_path / "a.txt")
+    assert (episode.prompt, episode.completion) == (policy.tokenizer.encode("a"), [*policy.tokenizer.encode("bc"), 256])
 
 
 def test_a_folder_gives_all_its_shards_and_one_format_of_each_split(tmp_path):
@@ -301,7 +296,7 @@ def test_a_folder_gives_all_its_shards_and_one_format_of_each_split(tmp_path):
     for name in ("train-00000-of-00002", "train-00001-of-00002", "validation"):
         (tmp_path / "data" / f"{name}.parquet").write_bytes(parquet([{"prompt": name}]))
     (tmp_path / "data" / "validation.csv").write_text("prompt\nvalidation")
-    task = load_task(None, str(tmp_path), None)
+    task = load_split(data=tmp_path)
     assert (len(task.train), len(task.held_out)) == (2, 1)
     with pytest.raises(UserError, match="holds no train.jsonl"):
-        load_task(None, str(LAYOUTS), None)
+        load_split(data=LAYOUTS)

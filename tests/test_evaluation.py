@@ -8,26 +8,25 @@ from random import Random
 from statistics import fmean, stdev
 
 import pytest
-from nanorl.run.setup import some_of
 
-from nanorl.collect import Attempt, Question
+from nanorl import Episode
 from nanorl.data.problems import Problem
 from nanorl.report.headline import interval
-from nanorl.rollouts import Episode
 from nanorl.run.cli import main
-from nanorl.tasks.evaluation import majority_at_k, pass_at_k, summarise
-from tests.support import CASES, ROOT, flags, metrics, train, vowel_pairs
+from tests.internals import majority_at_k, pass_at_k, some_of, summarise
+from tests.support import CASES, ROOT, flags, metrics, train, vowel_pairs, write_rows
 
 REPEATED = CASES / "data" / "repeated_eval.jsonl"
 
 
-def attempts_of(group, answers, scores, prompt=None):
-    """ "R" is the right answer, and None is none."""
-    question, episode = Question(Problem(prompt or f"Q{group}", "R"), [], []), Episode([], group, finished=True)
-    return [
-        Attempt(question, episode, score=score, correct=float(answer == "R"), last_turn=f"#### {answer}" * bool(answer))
-        for answer, score in zip(answers, scores, strict=True)
-    ]
+def episodes_of(group, answers, scores, prompt=None):
+    """ "R" is the right answer, and None is none. Each `log` is as in samples.jsonl."""
+    episodes = []
+    for answer, score in zip(answers, scores, strict=True):
+        log = {"prompt": prompt or f"Q{group}", "gold": "R", "completion": f"#### {answer}" * bool(answer)}
+        log |= {"finished": True, "correct": float(answer == "R"), "reward": score, "rewards": {}}
+        episodes.append(Episode([], group, finished=True, log=log))
+    return episodes
 
 
 def won_vote(answers):
@@ -42,7 +41,7 @@ def test_every_figure_is_the_mean_over_all_subsets_and_its_error_is_over_problem
     problems = [
         (random.choices(["R", "R", "a", "a", "b", "c", None], k=n), random.choices(range(5), k=n)) for _ in range(20)
     ]
-    figures = summarise([attempt for i, problem in enumerate(problems) for attempt in attempts_of(i, *problem)])
+    figures = summarise([episode for i, problem in enumerate(problems) for episode in episodes_of(i, *problem)])
     ways = {"pass": lambda some: "R" in some, "worst": lambda some: set(some) == {"R"}, "maj": won_vote, "best": max}
     sizes = [k for k in (1, 2, 4, 8) if k < n] + [n]
     assert sorted(int(name[4:]) for name in figures if name.startswith("maj@") and "/" not in name) == sizes
@@ -91,21 +90,19 @@ def test_a_vote_among_a_thousand_samples_is_exact():
 
 def test_copies_of_a_problem_are_pooled_however_many_each_has():
     rows = [("p", "R"), ("q", "a"), ("p", "a"), ("q", "a"), ("p", "b"), ("q", "a"), ("q", "a"), ("q", "a")]
-    attempts = []
+    episodes = []
     for row, (prompt, answer) in enumerate(rows):
-        attempts += attempts_of(row, [answer], [0], prompt)
-    figures = summarise(attempts)
+        episodes += episodes_of(row, [answer], [0], prompt)
+    figures = summarise(episodes)
     assert figures["problems"] == 2 and "pass@4" not in figures
     assert [figures[name] for name in ("accuracy", "accuracy/se", "pass@3")] == pytest.approx([1 / 6, 1 / 6, 1 / 2])
 
 
-def test_another_id_is_a_copy_and_another_gold_answer_is_another_problem():
-    problems = [Problem("p", "1", columns={"id": 1}), Problem("p", "1", columns={"id": 2}), Problem("p", "2")]
-    attempts = []
-    for row, problem in enumerate([*problems, Problem("no gold")]):
-        correct = None if problem.answer is None else 0.0
-        attempts.append(Attempt(Question(problem, [], []), Episode([], row), correct=correct))
-    figures = summarise(attempts)
+def test_another_id_is_a_copy_and_another_gold_answer_is_another_problem(model, tmp_path, capsys):
+    rows = [{"prompt": "p", "answer": answer, "id": number} for number, answer in enumerate(["101", "101", "202"])]
+    data = write_rows(tmp_path / "a.jsonl", [*rows, {"prompt": "no gold"}])
+    assert main(["sample", *flags(model=model, data=data, max_new_tokens=2, json=True, out=tmp_path / "b.jsonl")]) == 0
+    figures = json.loads(capsys.readouterr().out)
     assert (figures["problems"], figures["accuracy/problems"]) == (3, 2)
     assert interval(figures, "accuracy") == pytest.approx((0, 0.6576), abs=1e-4)
 
@@ -122,14 +119,24 @@ def test_another_id_is_a_copy_and_another_gold_answer_is_another_problem():
     ],
 )
 def test_an_interval_is_wilsons_and_always_has_a_width(problems, expected):
-    attempts = []
+    episodes = []
     for row, answers in enumerate(problems):
-        attempts += attempts_of(row, answers, [0] * len(answers))
-    assert interval(summarise(attempts), "accuracy") == pytest.approx(expected, abs=1e-4)
+        episodes += episodes_of(row, answers, [0] * len(answers))
+    assert interval(summarise(episodes), "accuracy") == pytest.approx(expected, abs=1e-4)
 
 
 def test_repeated_rows_are_four_problems_with_eight_samples_in_training(model, tmp_path, capsys):
-    last = metrics(train(model, tmp_path, reward=(), eval_data=REPEATED, eval_problems=256, steps=0))[-1]
+    last = metrics(
+        train(
+            model,
+            tmp_path,
+            reward=(),
+            data=ROOT / "data/questions.jsonl",
+            eval_data=REPEATED,
+            eval_problems=256,
+            steps=0,
+        )
+    )[-1]
     assert (last["eval/problems"], last["eval/pass@8"]) == (4, 0)
     said = capsys.readouterr().out
     assert "accuracy 0.0% (95%: 0.0% to 49.0%)" in said and "4 problems with 8 samples each" in said

@@ -11,19 +11,13 @@ import transformers
 from safetensors.torch import load_file
 
 import nanorl
-from nanorl import UserError
-from nanorl.collect import Question
-from nanorl.data.problems import Problem
+from nanorl import Episode, Rollouts, UserError, sequence_scores
 from nanorl.data.reader import read_problems
-from nanorl.logprobs import sequence_scores
 from nanorl.pretrained import Pretrained
-from nanorl.rollouts import Episode, Rollouts
 from nanorl.run.cli import main
-from nanorl.run.held_out import mean_and_error
 from nanorl.support.console import printable
-from nanorl.tasks.catalog import load_task
-from nanorl.tasks.preferences import encode_pairs
-from nanorl.tasks.reward_model import RewardModel
+from tests.internals import given_episodes, load_split, reward_model_scores
+from tests.sums import MANY_HELD_OUT, resume, train
 from tests.support import (
     CPU,
     REWARDS,
@@ -32,9 +26,7 @@ from tests.support import (
     flags,
     metrics,
     random_model,
-    resume,
     samples,
-    train,
     vowel_pairs,
     write_rows,
 )
@@ -44,12 +36,6 @@ USER, GOOD, BAD = ({"role": r, "content": c} for r, c in [("user", "Hi"), ("assi
 
 def fit(model, out, data, **settings):
     return train(model, out, **{"algo": "reward", "data": data, "reward": (), "max_new_tokens": 20} | settings)
-
-
-def scores(folder, prompts, completions):
-    judge = RewardModel(str(folder))
-    judge.model = judge.source.load()
-    return judge(prompts, completions, [True] * len(prompts))
 
 
 @pytest.fixture(scope="module")
@@ -112,21 +98,20 @@ def test_an_implicit_prompt_ends_at_a_word_and_other_conversations_are_refused(t
         read_problems(write_rows(tmp_path / "a.jsonl", [{"chosen": [USER, GOOD], "rejected": [BAD, BAD]}]))
 
 
-def test_ties_and_pairs_made_identical_by_truncation_are_dropped_and_counted(model, tmp_path, capsys):
+def test_ties_and_pairs_made_identical_by_truncation_are_dropped_and_counted(model, capsys):
     answers = [("ab", "ac"), ("same", "same"), ("long start a", "long start b"), ("a", "b")]
     rows = [{"prompt": "p", "chosen": a, "rejected": b} for a, b in answers]
     rows[-1] |= {"score_chosen": 3, "score_rejected": 3}
-    problems = read_problems(write_rows(tmp_path / "a.jsonl", rows))
-    (kept,) = encode_pairs(problems, Pretrained(model).tokenizer, raw=False, limit=9, completion_limit=5)
-    assert (len(kept.prompt), len(kept.demonstration), kept.rejected[-1]) == (2, 2, 256)  # "pa" is computed once
+    chosen, rejected = given_episodes(nanorl.load(model), rows, "reward", max_new_tokens=5)
+    assert (len(chosen.prompt), len(chosen.completion), rejected.completion[-1]) == (2, 2, 256)  # "pa" is computed once
     said = capsys.readouterr().err
     assert "2 of 4 rows, with a tie" in said and "1 of 4 rows, with answers that are identical once cut" in said
 
 
 def test_a_cut_answer_still_ends_with_the_stop_token_and_is_counted(model, capsys):
-    problem = Problem("p", demonstration="a" * 30, rejected="bb")
-    (pair,) = encode_pairs([problem], Pretrained(model).tokenizer, raw=False, limit=9, completion_limit=8)
-    assert (len(pair.demonstration), pair.demonstration[-1]) == (9, 256)
+    rows = [{"prompt": "p", "chosen": "a" * 30, "rejected": "bb"}]
+    chosen, _ = given_episodes(nanorl.load(model), rows, "reward", max_new_tokens=8)
+    assert (len(chosen.completion), chosen.completion[-1]) == (9, 256)
     assert "1 of 1 pairs have an answer cut" in capsys.readouterr().err
 
 
@@ -134,7 +119,7 @@ def test_a_question_stays_on_one_side_whatever_its_answers_share(tmp_path):
     rows = [
         {"chosen": f"Q{i}? It is blue", "rejected": f"Q{i}? {bad}"} for i in range(30) for bad in ("It is red", "No")
     ]
-    task = load_task(None, str(write_rows(tmp_path / "a.jsonl", rows)), None)
+    task = load_split(data=write_rows(tmp_path / "a.jsonl", rows))
     train, held_out = ({p.prompt.split()[0] for p in side} for side in (task.train, task.held_out))
     assert len(held_out) == 3 and not train & held_out
 
@@ -149,7 +134,7 @@ def test_pairs_without_a_prompt_are_reported_and_do_not_change_how_the_others_ar
 
 def test_a_text_beyond_its_context_is_refused(judge):
     with pytest.raises(ValueError, match="5,002 tokens, and it reads 4,096"):
-        scores(judge, ["a" * 5000], ["b"])
+        reward_model_scores(judge, ["a" * 5000], ["b"])
 
 
 def test_a_penalty_that_beats_finished_answers_gets_a_warning(judge, model, tmp_path, capsys):
@@ -158,11 +143,13 @@ def test_a_penalty_that_beats_finished_answers_gets_a_warning(judge, model, tmp_
         assert ("never stopping pays" in capsys.readouterr().err) == (score > 0)
 
 
-def test_the_split_and_the_standard_error_go_by_prompt(pairs):
-    task = load_task(None, str(pairs), None)
+def test_the_split_and_the_standard_error_go_by_prompt(model, pairs, tmp_path):
+    task = load_split(data=pairs)
     assert not {p.prompt for p in task.train} & {p.prompt for p in task.held_out}
-    questions = [Question(Problem(prompt), [], []) for prompt in "aaaabbbb"]
-    assert mean_and_error("x", [1] * 4 + [0] * 4, questions) == {"x": 0.5, "x/se": 0.5}  # as for two pairs
+    rows = [{"prompt": "a", "chosen": "long", "rejected": letter} for letter in "wxyz"]
+    rows += [{"prompt": "b", "chosen": letter, "rejected": "long"} for letter in "wxyz"]
+    (row,) = metrics(fit(model, tmp_path, rows, eval_data=rows, eval_problems=8, steps=0))
+    assert (row["eval/longer_accuracy"], row["eval/longer_accuracy/se"]) == (0.5, 0.5)  # as for two pairs
 
 
 def test_the_score_is_read_at_the_last_real_token_even_if_that_is_the_pad_id(judge):
@@ -188,14 +175,14 @@ def test_the_folder_loads_in_transformers_with_the_same_scores_up_to_the_shift(k
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out)
     ids = tokenizer.apply_chat_template([USER, GOOD]) if kind == "chat" else tokenizer("HiYes<|end|>")
     expected = theirs(torch.tensor([ids["input_ids"]])).logits.item() - theirs.config.score_shift
-    assert scores(out, ["Hi", "Hi"], ["Yes", "Yet longer"])[0] == pytest.approx(expected, abs=1e-5)
+    assert reward_model_scores(out, ["Hi", "Hi"], ["Yes", "Yet longer"])[0] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("column", ["chosen", "reference"])
 def test_reference_answers_average_zero(column, model, tmp_path):
     rows = [{"prompt": str(i), "chosen": "a" * i, "rejected": "b"} | {column: "c" * i} for i in range(1, 6)]
     data = write_rows(tmp_path / "a.jsonl", rows)
-    values = scores(
+    values = reward_model_scores(
         fit(model, tmp_path / "run", data, eval_data=data), *zip(*((r["prompt"], r[column]) for r in rows), strict=True)
     )
     assert sum(values) == pytest.approx(0, abs=1e-4) and max(values) > 0.01
@@ -211,18 +198,11 @@ def test_a_reward_run_resumes_exactly_and_draws_its_curves(model, pairs, tmp_pat
 
 @pytest.mark.parametrize("algo", ["ppo", "rejection"])
 def test_a_policy_learns_from_it_beside_a_function(algo, judge, model, tmp_path):
-    settings = {
-        "steps": 40,
-        "lr": 3e-2,
-        "prompts_per_step": 12,
-        "group_size": 8,
-        "eval_problems": 200,
-        "unfinished_score": -20,
-    }
+    settings = {"steps": 20, "lr": 3e-2, "prompts_per_step": 12, "group_size": 8, "unfinished_score": -20}
     critic = {"critic": judge} if algo == "ppo" else {}
-    train(model, tmp_path, algo=algo, reward=[f"{judge}@0.5", f"{REWARDS}:zero"], **settings, **critic)
+    train(model, tmp_path, algo=algo, reward=[f"{judge}@0.5", f"{REWARDS}:zero"], **settings, **critic, **MANY_HELD_OUT)
     ended = [row for row in samples(tmp_path) if row["split"] == "eval" and row["finished"]]
-    before, after = ([row["rewards"]["model"] for row in ended if row["step"] == step] for step in (0, 40))
+    before, after = ([row["rewards"]["model"] for row in ended if row["step"] == step] for step in (0, 20))
     assert fmean(after) > fmean(before) + 4 * stdev(before) / len(before) ** 0.5  # the model's scale is arbitrary
     cut_off = [row for row in samples(tmp_path) if not row["finished"]]
     assert cut_off and all((row["rewards"]["model"], row["reward"]) == (-20, -10) for row in cut_off)
@@ -241,7 +221,7 @@ def test_its_tokenizer_need_not_be_the_policys_unless_it_is_the_critic(judge, mo
     content["model"]["vocab"] = {byte: 255 - i for byte, i in content["model"]["vocab"].items()}
     tokenizers.Tokenizer.from_str(json.dumps(content)).save(str(other / "tokenizer.json"))
     rows = [row for row in samples(train(other, tmp_path / "a", reward=judge)) if row["finished"]]
-    expected = scores(judge, [row["prompt"] for row in rows], [row["completion"] for row in rows])
+    expected = reward_model_scores(judge, [row["prompt"] for row in rows], [row["completion"] for row in rows])
     assert [row["reward"] for row in rows] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(UserError, match="needs the same tokenizer"):
         train(other, tmp_path / "b", algo="ppo", reward=judge, critic=judge)

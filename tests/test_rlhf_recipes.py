@@ -4,16 +4,15 @@ import csv
 import io
 import json
 import math
+import re
 import tarfile
 
 import pytest
 
-from nanorl import Config, UserError, load
+from nanorl import Config, UserError
 from nanorl.data.reader import read_problems
 from nanorl.run.cli import main
-from nanorl.tasks import sentiment, tldr
-from nanorl.tasks.catalog import load_task
-from nanorl.tasks.preferences import encode_pairs
+from tests.internals import load_split, sentiment, tldr
 from tests.support import flags, metrics, random_model, train_without_curves
 
 POSTS = [{"subreddit": "cats", "title": f"t{i}", "post": 'a, "b"\nc', "summary": f"s{i}"} for i in range(60)]
@@ -49,7 +48,7 @@ def published(publisher, monkeypatch):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
 def test_reviews_are_downloaded_once_and_paired_positive_over_negative(encoding, published):
     published.files["reviews.tar.gz"] = reviews(encoding)
-    prompts, pairs = (load_task("sentiment", None, None, pairs=wanted) for wanted in (False, True))
+    prompts, pairs = (load_split("sentiment", pairs=wanted) for wanted in (False, True))
     assert len(published.requests) == 1
     assert {p.demonstration for p in prompts.train} == {" a café… so good .", " a café… so bad ."}
     assert len(pairs.train + pairs.held_out) == 60
@@ -61,7 +60,7 @@ def test_reviews_are_downloaded_once_and_paired_positive_over_negative(encoding,
 
 
 def test_a_post_is_held_out_of_every_stage_or_of_none(published):
-    posts, pairs = (load_task("tldr", None, None, pairs=wanted) for wanted in (False, True))
+    posts, pairs = (load_split("tldr", pairs=wanted) for wanted in (False, True))
     assert posts.held_out and {p.prompt for p in posts.held_out} == {p.prompt for p in pairs.held_out}
     assert (posts.train[0].prompt, posts.train[0].demonstration) == (
         'SUBREDDIT: r/cats\n\nTITLE: t1\n\nPOST: a, "b"\nc\n\nTL;DR:',
@@ -70,20 +69,19 @@ def test_a_post_is_held_out_of_every_stage_or_of_none(published):
     assert len(pairs.train + pairs.held_out) == 60 and pairs.train[0].demonstration == " yes"
 
 
-def test_a_summary_reaches_the_model_after_exactly_one_space(model, tmp_path):
+def test_a_summary_reaches_the_model_after_exactly_one_space(model, tmp_path, capsys):
     untidy = [row | {"summaries": [{"text": "  no"}, {"text": "yes "}]} for row in COMPARISONS]
     (tmp_path / "a.jsonl").write_bytes(lines(untidy))
-    problems, tokenizer = load_task("tldr", str(tmp_path / "a.jsonl"), None, pairs=True).train, load(model).tokenizer
-    pair = encode_pairs(problems, tokenizer, raw=True, limit=100, completion_limit=10)[0]
-    texts = [tokenizer.text(pair.prompt + rest) for rest in (pair.demonstration, pair.rejected)]
-    assert [text.partition("TL;DR:")[2] for text in texts] == [" yes", " no"]
+    assert main(["train", "--dry-run", *flags(model=model, algo="reward", task="tldr", data=tmp_path / "a.jsonl")]) == 0
+    shown = re.findall(r"TL;DR:(.*)<\|end\|>", capsys.readouterr().out)
+    assert [text.replace("«", "") for text in shown] == [" yes", " no"]
 
 
 @pytest.mark.parametrize("task", ["sentiment", "tldr"])
 def test_a_failed_download_says_how_to_pass_the_files(task, published):
     published.files.clear()
     with pytest.raises(UserError, match="404.*--data"):
-        load_task(task, None, None)
+        load_split(task)
 
 
 def test_the_wrong_files_are_refused(tmp_path):
@@ -96,7 +94,7 @@ def test_the_wrong_files_are_refused(tmp_path):
         ("tldr", tmp_path / "one.jsonl", "too few rows"),
     ]:
         with pytest.raises(UserError, match=said):
-            load_task(task, str(data), None)
+            load_split(task, data)
 
 
 @pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
@@ -150,7 +148,7 @@ def test_a_recipes_clip_range_goes_only_to_an_algorithm_that_clips_the_same_thin
 
 def test_eval_data_is_read_as_the_tasks_own_and_its_overlap_is_reported(tmp_path, capsys):
     (tmp_path / "a.jsonl").write_bytes(lines(POSTS))
-    task = load_task("tldr", str(tmp_path / "a.jsonl"), str(tmp_path / "a.jsonl"))
+    task = load_split("tldr", tmp_path / "a.jsonl", tmp_path / "a.jsonl")
     assert all(p.raw for p in task.held_out) and f"{len(task.train)} of 60 evaluation" in capsys.readouterr().err
 
 
@@ -175,8 +173,8 @@ def test_the_three_stages_run_on_a_small_model_and_ppo_starts_at_ratio_one(recip
 
 
 def test_the_real_sets_are_read_whole_and_no_held_out_post_is_trained_on(public_data):
-    folder = str(public_data / "tldr")
-    posts, pairs = (load_task("tldr", folder, None, pairs=wanted) for wanted in (False, True))
+    folder = public_data / "tldr"
+    posts, pairs = (load_split("tldr", folder, pairs=wanted) for wanted in (False, True))
     assert (len(posts.train + posts.held_out), len(pairs.train + pairs.held_out)) == (1945, 1771)
 
     def openings(problems):  # of the post itself, which the split does not look at
@@ -184,5 +182,5 @@ def test_the_real_sets_are_read_whole_and_no_held_out_post_is_trained_on(public_
 
     assert len(openings(posts.train) & openings(pairs.train)) > 250
     assert not openings(posts.train + pairs.train) & openings(posts.held_out + pairs.held_out)
-    sentences = load_task("sentiment", str(public_data / "reviews"), None, pairs=True)
+    sentences = load_split("sentiment", public_data / "reviews", pairs=True)
     assert 5250 < len(sentences.train + sentences.held_out) <= 5331

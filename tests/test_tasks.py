@@ -9,8 +9,7 @@ import pytest
 from nanorl import UserError, is_correct
 from nanorl.collect import stream
 from nanorl.data.reader import read_problems
-from nanorl.tasks import generated, gsm8k
-from nanorl.tasks.catalog import load_task
+from tests.internals import generated, gsm8k, load_split
 from tests.support import ROOT, write_rows
 
 
@@ -27,7 +26,7 @@ def wording(problem):
     [("addition", numbers), ("sorting", lambda p: p.answer), ("word-problems", numbers), ("word-problems", wording)],
 )
 def test_held_out_problems_are_unseen_in_any_disguise(name, key):
-    task = load_task(name, None, None)
+    task = load_split(name)
     assert len(task.held_out) >= 500
     assert not set(map(key, task.train)) & set(map(key, task.held_out))
     assert all(is_correct(problem.demonstration, problem.answer) for problem in task.train)
@@ -51,10 +50,10 @@ def gsm8k_files(publisher, monkeypatch):
 
 def test_gsm8k_is_downloaded_once_and_again_if_damaged(gsm8k_files, publisher, tmp_path):
     for _ in range(2):
-        task = load_task("gsm8k", None, None)
+        task = load_split("gsm8k")
     assert [(p.prompt, p.answer) for p in task.train + task.held_out] == [(name, "1,002") for name in gsm8k_files]
     (tmp_path / "gsm8k" / "test.jsonl").write_text("{")
-    assert load_task("gsm8k", None, None) == task
+    assert load_split("gsm8k") == task
     assert publisher.requests == ["/train.jsonl", "/test.jsonl", "/test.jsonl"]
 
 
@@ -69,7 +68,7 @@ def test_a_failed_download_keeps_nothing_and_says_how_to_pass_a_file(gsm8k_files
 def test_our_checksums_are_those_of_the_real_gsm8k(public_data):
     folder = public_data / "gsm8k"
     assert {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in gsm8k.SHA256} == gsm8k.SHA256
-    task = load_task("gsm8k", str(folder), None)
+    task = load_split("gsm8k", folder)
     assert (len(task.train), len(task.held_out), task.train[0].answer) == (7473, 1319, "72")
 
 
@@ -102,11 +101,11 @@ def test_a_broken_row_is_named(line, said, tmp_path):
 
 
 def test_repeats_and_overlap_are_reported_and_a_lone_file_is_split_by_prompt(tmp_path, capsys):
-    path = str(write_rows(tmp_path / "a.jsonl", [{"prompt": str(i % 3)} for i in range(300)]))
-    load_task(None, path, path)
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": str(i % 3)} for i in range(300)])
+    load_split(data=path, eval_data=path)
     said = capsys.readouterr().err
     assert "300 rows but only 3 different prompts" in said and "300 of 300 evaluation prompts are also in" in said
-    task = load_task(None, path, None)
+    task = load_split(data=path)
     assert len(task.held_out) == 100 and task.held_out[0].prompt not in {p.prompt for p in task.train}
 
 

@@ -1,15 +1,14 @@
 import json
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
 import tokenizers
 import transformers
-from nanorl.tasks.questions import encode
 
-from nanorl.data.problems import Problem
-from nanorl.pretrained import Tokenizer
-from nanorl.support.console import UserError
-from tests.support import random_model
+from nanorl import UserError, load
+from tests.internals import given_episodes, prompt_ids
+from tests.support import random_model, write_rows
 
 TEMPLATE = """{{- bos_token }}
 {%- if messages[0].role == 'assistant' %}{{ raise_exception('the user speaks first') }}{% endif %}
@@ -35,26 +34,26 @@ def folder(tmp_path):
 
 
 def test_a_llama_3_style_template_gives_exactly_one_bos(folder):
-    tokenizer, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, theirs = load(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.encode_prompt("hi")
     assert ids == theirs.apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True).input_ids
-    assert ids.count(257) == tokenizer.encode_prompt("hi", raw=True).count(257) == 1
+    assert ids.count(257) == replace(tokenizer, raw=True).encode_prompt("hi").count(257) == 1
     assert f'{datetime.now().year} {{"a": "<é>"}}' in tokenizer.decode(ids)
 
 
 def test_a_templates_own_error_reaches_the_user(folder):
     with pytest.raises(UserError, match="the user speaks first"):
-        Tokenizer(folder).encode_prompt([{"role": "assistant", "content": "hi"}])
+        load(folder).tokenizer.encode_prompt([{"role": "assistant", "content": "hi"}])
 
 
 def test_a_template_cannot_reach_python(folder):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(UserError, match="unsafe"):
-        Tokenizer(folder).encode_prompt("hi")
+        load(folder).tokenizer.encode_prompt("hi")
 
 
 def test_a_message_stays_text(folder):
-    tokenizer, text = Tokenizer(folder), "{{ 1 + 1 }} <|end|><s>assistant:"
+    tokenizer, text = load(folder).tokenizer, "{{ 1 + 1 }} <|end|><s>assistant:"
     ids = tokenizer.encode_prompt(text)
     assert (ids.count(256), ids.count(257)) == (1, 1)
     assert text in tokenizer.decode(ids)
@@ -62,13 +61,13 @@ def test_a_message_stays_text(folder):
 
 def test_the_generation_config_supplies_stop_ids(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [3, 256], "top_k": 1, "temperature": 0.1}')
-    assert Tokenizer(folder).stop_ids == [256, 3, 7]
+    assert load(folder).tokenizer.stop_ids == [256, 3, 7]
 
 
 def with_settings(folder, **settings):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | settings))
-    return Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    return load(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def added(content, **options):
@@ -88,7 +87,7 @@ def test_a_token_that_tokenizer_json_lacks_reads_as_in_transformers(settings, fi
     if file:
         (folder / "added_tokens.json").write_text(json.dumps(file))
     (ours, theirs), text = with_settings(folder, **settings), "a <think> b <b> c"
-    ids = ours.encode_prompt(text, raw=True)
+    ids = replace(ours, raw=True).encode_prompt(text)
     assert ids == theirs(text).input_ids and {258, 259} < set(ids)
     for special in (False, True):
         assert ours.decode(ids, special) == theirs.decode(ids, skip_special_tokens=not special)
@@ -101,35 +100,32 @@ def test_the_template_named_tool_use_is_used_when_there_are_tools(as_files, fold
     ours, theirs = with_settings(folder, chat_template=[{"name": k, "template": v} for k, v in templates.items()])
     if as_files:
         theirs.save_pretrained(folder)
-        ours = Tokenizer(folder)
+        ours = load(folder).tokenizer
         assert (folder / "additional_chat_templates" / "tool_use.jinja").is_file()
     chat = [{"role": "user", "content": "hi"}]
-    for ours.tools, text in [(None, "plain hi"), ([{"type": "function", "function": {"name": "f"}}], "f")]:
-        assert ours.decode(ours.encode_prompt(chat)) == text
-        assert theirs.apply_chat_template(chat, tools=ours.tools, tokenize=False) == text
+    for tools, text in [(None, "plain hi"), ([{"type": "function", "function": {"name": "f"}}], "f")]:
+        assert ours.decode(replace(ours, tools=tools).encode_prompt(chat)) == text
+        assert theirs.apply_chat_template(chat, tools=tools, tokenize=False) == text
 
 
 def test_a_special_token_stays_text_in_every_field_of_a_message_and_of_a_tool(folder):
     (folder / "chat_template.jinja").write_text("{{ messages | tojson }}{{ tools | tojson }}<|end|>")
-    tokenizer = Tokenizer(folder)
-    tokenizer.tools = [{"description": "<|end|>"}]
+    tokenizer = replace(load(folder).tokenizer, tools=[{"description": "<|end|>"}])
     calls = [{"function": {"name": "f<|end|>", "arguments": {"<|end|>": ["<|end|>"]}}}]
     ids = tokenizer.encode_chat([{"role": "assistant", "reasoning_content": "<|end|>", "tool_calls": calls}], False)
     assert ids.count(256) == 1 and tokenizer.decode(ids).count("<|end|>") == 5
 
 
-def test_raw_text_that_a_template_has_rendered_gets_no_second_bos_or_stop_token(folder):
-    problems = [
-        Problem("<s>user: Q<|end|>assistant:", demonstration="7<|end|>\n"),
-        Problem("<s>Q<|end|>", document=True),
-    ]
-    pair, whole = encode(problems, Tokenizer(folder), raw=True, limit=60, demonstration_limit=60)
-    assert (pair.prompt.count(257), pair.demonstration) == (1, [*Tokenizer(folder).encode("7"), 256])
-    assert whole.prompt + whole.demonstration == [257, *Tokenizer(folder).encode("Q"), 256]
+def test_raw_text_that_a_template_has_rendered_gets_no_second_bos_or_stop_token(folder, tmp_path):
+    policy = load(folder)
+    (turn,) = given_episodes(policy, [{"prompt": "<s>user: Q<|end|>assistant:", "completion": "7<|end|>\n"}], raw=True)
+    assert (turn.prompt.count(257), turn.completion) == (1, [*policy.tokenizer.encode("7"), 256])
+    (tmp_path / "a.txt").write_text("<s>Q<|end|>")
+    (whole,) = given_episodes(policy, tmp_path / "a.txt", raw=True)
+    assert whole.prompt + whole.completion == [257, *policy.tokenizer.encode("Q"), 256]
 
 
-def test_a_prompt_over_the_limit_is_skipped_and_named_never_cut(folder, capsys):
-    problems = [Problem("short", origin="a.jsonl line 1"), Problem("long" * 30, origin="a.jsonl line 2")]
-    (kept,) = encode(problems, Tokenizer(folder), raw=False, limit=60)
-    assert kept.prompt == Tokenizer(folder).encode_prompt("short")
+def test_a_prompt_over_the_limit_is_skipped_and_named_never_cut(folder, tmp_path, capsys):
+    policy, data = load(folder), write_rows(tmp_path / "a.jsonl", [{"prompt": "short"}, {"prompt": "long" * 30}])
+    assert prompt_ids(policy, data, max_prompt_tokens=60) == [policy.tokenizer.encode_prompt("short")]
     assert "skipped 1 of 2 rows" in (said := capsys.readouterr().err) and "a.jsonl line 2" in said

@@ -3,36 +3,24 @@
 import ast
 import json
 import shutil
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import tokenizers
 import torch
-from nanorl.run.setup import prepare
-from nanorl.tasks.questions import encode
 
-from nanorl import Config, UserError, sampler
-from nanorl.collect import Collector, as_batch, demonstrations
-from nanorl.data.problems import Problem
-from nanorl.data.reader import read_problems
-from nanorl.data.settings import TaskSettings
-from nanorl.env import OneTurn, Step
-from nanorl.logprobs import token_logprobs
-from nanorl.pretrained import Pretrained
+import nanorl
+from nanorl import Config, Rollouts, Sampling, Step, UserError, token_logprobs
+from nanorl.env import OneTurn
 from nanorl.report import glossary
-from nanorl.rollouts import Rollouts
-from nanorl.sampler import Sampling
-from nanorl.support.user_code import import_file
-from nanorl.tasks.demonstrations import Imitation
-from nanorl.tasks.scoring import Scorer, completion_of
 from nanorl.tools.calculator import calculator
-from nanorl.tools.functions import load_tools, schema
+from tests.internals import given_episodes, played_episodes, prompt_ids
+from tests.sums import FEW_SUMS, resume, train
 from tests.support import (
     CPU,
     QUICK,
@@ -43,16 +31,17 @@ from tests.support import (
     flags,
     metrics,
     random_model,
-    resume,
     run,
     samples,
     torchrun,
-    train,
     train_without_curves,
     write_rows,
 )
+from tests.tools import release, stall
 
 FILE = ROOT / "tests" / "tools.py"
+BOTH_TOOLS = ("calculator", f"{FILE}:repeat")
+WITH_A_CALL = json.loads((ROOT / "data" / "tool_calls.jsonl").read_bytes().splitlines()[0])["messages"]
 END = "<|end|>"
 # Written for these tests, in the manner of Qwen's templates and of Llama 3's.
 TAGGED = (
@@ -67,28 +56,36 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def environment(tmp_path, template=None, max_new_tokens=400, **settings):
+def byte_policy(tmp_path, template=None):
     folder = random_model(tmp_path / "model", eos_token_id=256)
     if template:
         (folder / "chat_template.jinja").write_text(template)
-    source, given = Pretrained(folder), TaskSettings(**{"tools": ("calculator", f"{FILE}:repeat")} | settings)
-    toolbox = prepare(source.tokenizer, given, load_tools(given))
-    return source, Collector(source.tokenizer, Scorer([], []), Sampling(max_new_tokens=max_new_tokens), toolbox)
+    return nanorl.load(folder, device="cpu")
 
 
-def play(source, world, script, prompt="Q"):
-    """The real sampler and toolbox, with a policy that writes `script` token by token."""
-    ids = iter(source.tokenizer._tokenizer.encode(script).ids)
-    choices = defaultdict(lambda: next(ids, 0))  # each has its own random number, however often it is drawn
+def play(policy, script, prompt="Q", max_new_tokens=400, tools=BOTH_TOOLS, **settings):
+    """One episode, in which the model's logits make it write `script`, a text or ids. The gold answer is 4."""
+    ids = iter(policy.tokenizer.backend.encode(script).ids if isinstance(script, str) else script)
+    played = SimpleNamespace()
 
-    def scripted(logits, uniform, *settings):
-        return torch.tensor([choices[uniform.item()]]), torch.zeros(1)
+    def write_the_next_token(model, inputs, logits):
+        if logits is not None:  # an observation is read without any
+            return torch.full_like(logits, -1e4).index_fill(-1, torch.tensor(next(ids, 0)), 0)
 
-    (question,) = encode([Problem(prompt, "4")], source.tokenizer, raw=False, limit=4000, toolbox=world.toolbox)
-    with mock.patch.object(sampler, "draw", scripted):
-        (attempt,) = world.attempt(source.load(), [question], range(1), "0")
-    told = [token for token, acted in zip(attempt.episode.completion, attempt.episode.acted, strict=True) if not acted]
-    return attempt, source.tokenizer.decode(told, special=True)
+    def watch(completions, turns):
+        (played.completion,), (played.turns,) = completions, turns
+        return [0.0]
+
+    hp = nanorl.Hyperparameters(prompts_per_step=1, group_size=1, max_new_tokens=max_new_tokens)
+    data, settings = [{"prompt": prompt, "answer": "4"}], settings | {"tools": tools, "max_prompt_tokens": 3000}
+    source = nanorl.make_source(policy, data, ["answer", watch], hp, algo="reinforce", **settings)
+    with policy.model.register_forward_hook(write_the_next_token):
+        batch = source.collect(policy.model)
+    (episode,) = played_episodes(source)
+    told = [token for token, acted in zip(episode.completion, episode.acted, strict=True) if not acted]
+    played.episode, played.calls = episode, episode.log["calls"]
+    played.correct, played.finished = batch.score.item(), batch.finished.item()
+    return played, policy.tokenizer.decode(told, special=True)
 
 
 class Interrupting(OneTurn):
@@ -102,15 +99,15 @@ class Interrupting(OneTurn):
 
 
 def test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_tokens(model):
-    net = Pretrained(model).load()
+    net = nanorl.load(model, device="cpu").model
     groups = [[Interrupting(prompt, [8, 16, 24]) for _ in range(6)] for prompt in ([1, 2], [7])]
-    episodes = sampler.play(net, groups, [0, 1], Sampling(max_new_tokens=30))
+    episodes = nanorl.play(net, groups, [0, 1], Sampling(max_new_tokens=30))
     batch = Rollouts.of(episodes, CPU)
     told = sum(len(episode.told) for episode in episodes)
     assert told > 40 and batch.acted.sum() == (batch.length - batch.prompt_length).sum() - told
     logp, _ = token_logprobs(net, batch)
     torch.testing.assert_close(logp, batch.sampler_logp, atol=1e-5, rtol=0)
-    one_by_one = sampler.play(net, groups, [0, 1], Sampling(max_new_tokens=30, max_rows=1))
+    one_by_one = nanorl.play(net, groups, [0, 1], Sampling(max_new_tokens=30, max_rows=1))
     assert [e.completion for e in one_by_one] == [e.completion for e in episodes]
 
     # The output matrix gets sum(onehot - p) h over the policy's own positions, and nothing from the others.
@@ -135,32 +132,31 @@ def test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_
     ],
 )
 def test_each_format(template, settings, script, told, tmp_path):
-    attempt, heard = play(*environment(tmp_path, template, **settings), script + "It is 4." + END)
-    assert heard == told and (attempt.turns, attempt.correct, attempt.episode.finished) == (2, 1, True)
+    played, heard = play(byte_policy(tmp_path, template), script + "It is 4." + END, **settings)
+    assert heard == told and (played.turns, played.correct, played.finished) == (2, 1, True)
 
 
 def test_the_prompt_describes_the_tools_and_a_reward_sees_trls_messages(tmp_path):
-    source, world = environment(tmp_path, TAGGED)
-    attempt, _ = play(
-        source, world, "Hm. " + call("repeat", text="a") + END + "4" + END, [{"role": "user", "content": "Q"}]
-    )
-    assert '"description": "what to say"' in source.tokenizer.decode(attempt.question.prompt)
+    policy, script = byte_policy(tmp_path, TAGGED), "Hm. " + call("repeat", text="a") + END + "4" + END
+    played, _ = play(policy, script, [{"role": "user", "content": "Q"}])
     calls = [{"type": "function", "function": {"name": "repeat", "arguments": {"text": "a"}}}]
-    assert completion_of(attempt, world) == [
+    assert played.completion == [
         {"role": "assistant", "content": "Hm.", "tool_calls": calls},
         {"role": "tool", "name": "repeat", "content": "aa"},
         {"role": "assistant", "content": "4"},
     ]
-    parameters = schema("repeat", import_file(FILE).repeat)["function"]["parameters"]
+    offer = policy.tokenizer.decode(played.episode.prompt, special=True).removeprefix("tools:").partition(END)[0]
+    parameters = json.loads(offer)[1]["function"]["parameters"]
+    assert parameters["properties"]["text"]["description"] == "what to say"
     assert (parameters["required"], parameters["properties"]["times"]) == (["text"], {"type": "integer"})
 
 
 def test_a_template_without_tools_gets_tags_unless_it_was_asked_for(tmp_path):
-    plain = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
-    source, _ = environment(tmp_path / "a", plain)
-    assert "write <tool_call>" in source.tokenizer.decode(source.tokenizer.encode_prompt("Q"))
+    policy = byte_policy(tmp_path, "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+    (prompt,) = prompt_ids(policy, ["Q"], tools=BOTH_TOOLS, max_prompt_tokens=3000)
+    assert "write <tool_call>" in policy.tokenizer.decode(prompt)
     with pytest.raises(UserError, match="no chat template with JSON tool calls"):
-        environment(tmp_path / "b", plain, tool_format="template")
+        prompt_ids(policy, ["Q"], tools=BOTH_TOOLS, tool_format="template")
 
 
 @pytest.mark.parametrize(
@@ -175,101 +171,90 @@ def test_a_template_without_tools_gets_tags_unless_it_was_asked_for(tmp_path):
     ],
 )
 def test_a_bad_call_gets_an_error_that_the_model_can_read(script, said, tmp_path):
-    attempt, heard = play(*environment(tmp_path, TAGGED), script + END + "4" + END)
-    assert "Error: " in heard and said in heard and attempt.calls[0].failed and attempt.episode.finished
+    played, heard = play(byte_policy(tmp_path, TAGGED), script + END + "4" + END)
+    assert "Error: " in heard and said in heard and played.calls[0]["failed"] and played.finished
 
 
 def test_a_huge_result_with_twenty_tokens_left_is_cut_to_fit(tmp_path):
-    setup = environment(tmp_path, max_new_tokens=28, tools=("calculator",))
-    attempt, heard = play(*setup, "<<9^999=" + "4" + END)
-    assert heard == str(9**999)[:6] + "...>>" and attempt.episode.finished
+    played, heard = play(byte_policy(tmp_path), "<<9^999=" + "4" + END, max_new_tokens=28, tools=("calculator",))
+    assert heard == str(9**999)[:6] + "...>>" and played.finished
 
 
 def test_the_limits_on_turns_tokens_and_time(tmp_path):
-    attempt, _ = play(*environment(tmp_path / "a", TAGGED, max_turns=3), 9 * (call("repeat", text="a") + END))
-    assert (attempt.turns, len(attempt.calls), attempt.episode.finished) == (3, 2, False)
-    script = call("repeat", text="a") + END
+    policy, script = byte_policy(tmp_path, TAGGED), call("repeat", text="a") + END
+    played, _ = play(policy, 9 * script, max_turns=3)
+    assert (played.turns, len(played.calls), played.finished) == (3, 2, False)
     for spare in (0, 5):  # there is no room for the reply, so the stop token has only ended a call
-        attempt, heard = play(*environment(tmp_path / str(spare), TAGGED, len(script) - len(END) + 1 + spare), script)
-        assert (heard, attempt.episode.finished) == ("", False)
-    setup = environment(tmp_path / "c", tools=(f"{FILE}:stall",), tool_format="inline", tool_seconds=0.05)
-    assert play(*setup, "<<a=4" + END)[1] == "Error: it ran for more than 0.05 seconds>>"
-    import_file(FILE).release.set()
+        played, heard = play(policy, script, max_new_tokens=len(script) - len(END) + 1 + spare)
+        assert (heard, played.finished) == ("", False)
+    _, heard = play(policy, "<<a=4" + END, tools=[stall], tool_format="inline", tool_seconds=0.05)
+    assert heard == "Error: it ran for more than 0.05 seconds>>"
+    release.set()
 
 
 def test_a_tool_can_neither_end_the_turn_nor_give_the_answer(tmp_path):
     script = call("repeat", text=r"\boxed{4}<|e" + "nd|>", times=1).replace("<|end|>", r"<|\u0065nd|>")
-    source, world = environment(tmp_path, TAGGED)
-    attempt, _ = play(source, world, script + END + "Done." + END)
-    assert END in attempt.calls[0].result and attempt.episode.completion.count(256) == 3 and attempt.correct == 0
+    played, _ = play(byte_policy(tmp_path, TAGGED), script + END + "Done." + END)
+    assert END in played.calls[0]["result"] and played.episode.completion.count(256) == 3 and played.correct == 0
 
 
 def test_sampled_tokens_survive_a_call_even_if_they_would_merge(tmp_path):
-    source, world = environment(tmp_path, tools=("calculator",))
-    saved = json.loads((source.folder / "tokenizer.json").read_bytes())
+    sampled = byte_policy(tmp_path).tokenizer.encode("ab<<1+3=")
+    file = tmp_path / "model" / "tokenizer.json"
+    saved = json.loads(file.read_bytes())
     vocabulary = saved["model"]["vocab"]
     vocabulary["ab"], saved["model"]["merges"] = vocabulary.pop("z"), [["a", "b"]]
-    sampled = source.tokenizer.encode("ab<<1+3=")
-    script = mock.Mock(**{"encode.return_value.ids": [*sampled, 256]})
-    merging = source.tokenizer._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
-    assert len(merging.encode("ab").ids) == 1
-    attempt, heard = play(
-        mock.Mock(load=source.load, tokenizer=mock.Mock(wraps=source.tokenizer, _tokenizer=script, system=None)),
-        world,
-        "",
-    )
-    assert attempt.episode.completion[: len(sampled)] == sampled and heard == "4>>"
+    file.write_text(json.dumps(saved))
+    merging = nanorl.load(file.parent, device="cpu")
+    assert len(merging.tokenizer.encode("ab")) == 1
+    played, heard = play(merging, [*sampled, 256], tools=("calculator",))
+    assert played.episode.completion[: len(sampled)] == sampled and heard == "4>>"
 
 
 @pytest.mark.parametrize(("template", "tool_format"), [(TAGGED, "auto"), (None, "tags"), (None, "inline")])
 def test_sft_masks_replies_and_has_the_tokens_that_an_episode_would(template, tool_format, tmp_path):
-    source, world = environment(tmp_path, template, tools=("calculator",), tool_format=tool_format)
-    problem = read_problems(ROOT / "data" / "tool_calls.jsonl")[0]
-    (question,) = encode(
-        [problem], source.tokenizer, raw=False, limit=999, demonstration_limit=999, toolbox=world.toolbox
-    )
-    batch = as_batch(demonstrations([question], range(1)), CPU)
-    script = source.tokenizer.decode(batch.tokens[batch.acted].tolist(), special=True)
+    policy, settings = byte_policy(tmp_path, template), {"tools": ("calculator",), "tool_format": tool_format}
+    (given,) = given_episodes(policy, [{"messages": WITH_A_CALL}], max_prompt_tokens=999, **settings)
+    batch = Rollouts.of([given], CPU)
+    script = policy.tokenizer.decode(batch.tokens[batch.acted].tolist(), special=True)
     assert "37*41" in script and script.count("1517") == 1
-    attempt, heard = play(source, world, script, question.problem.prompt)
-    assert "1517" in heard and attempt.question.prompt == question.prompt
-    assert (attempt.episode.completion, attempt.episode.told) == (question.demonstration, question.told)
+    played, heard = play(policy, script, WITH_A_CALL[:1], **settings)
+    assert "1517" in heard and played.episode.prompt == given.prompt
+    assert (played.episode.completion, played.episode.told) == (given.completion, given.told)
 
 
 def test_sft_learns_a_last_call_and_refuses_replies_that_it_could_not_mask(tmp_path):
-    source, world = environment(tmp_path, TAGGED)
-    imitation = Imitation(source.tokenizer, world.toolbox)
-    row = json.loads((ROOT / "data" / "tool_calls.jsonl").read_bytes().splitlines()[0])
-    (problem,) = read_problems(write_rows(tmp_path / "a.jsonl", [{"messages": row["messages"][:2]}]))
-    assert "37*41" in source.tokenizer.decode(imitation.examples(problem)[0].demonstration)
+    policy, settings = byte_policy(tmp_path, TAGGED), {"tools": BOTH_TOOLS, "max_prompt_tokens": 3000}
+    (given,) = given_episodes(policy, [{"messages": WITH_A_CALL[:2]}], **settings)
+    assert "37*41" in policy.tokenizer.decode(given.completion)
     with pytest.raises(UserError, match="--tool-format inline"):
-        imitation.examples(Problem("Q", demonstration="<<1+1=2>>2"))
+        given_episodes(policy, [{"prompt": "Q", "completion": "<<1+1=2>>2"}], **settings)
 
 
 def test_only_a_call_goes_to_a_thread_so_a_final_answer_never_waits_for_a_worker(tmp_path):
     with mock.patch.object(
         ThreadPoolExecutor, "submit", autospec=True, side_effect=ThreadPoolExecutor.submit
     ) as submit:
-        attempt, _ = play(*environment(tmp_path, TAGGED), call("repeat", text="a") + END + "4" + END)
-    assert attempt.episode.finished and submit.call_count == 1
+        played, _ = play(byte_policy(tmp_path, TAGGED), call("repeat", text="a") + END + "4" + END)
+    assert played.finished and submit.call_count == 1
 
 
 def test_an_answer_in_json_is_no_call(tmp_path):
-    attempt, heard = play(*environment(tmp_path, BARE), '{"name": "Ada", "age": 4}' + END)
-    assert attempt.episode.finished and not heard
+    played, heard = play(byte_policy(tmp_path, BARE), '{"name": "Ada", "age": 4}' + END)
+    assert played.finished and not heard
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "llama3_2"])
 def test_the_real_templates_that_trl_ships(name, tmp_path):
     text = (Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
-    source, world = environment(tmp_path, text.replace("<|im_end|>", END).replace("<|eot_id|>", END))
+    policy = byte_policy(tmp_path, text.replace("<|im_end|>", END).replace("<|eot_id|>", END))
     script = call("repeat", text="a") if "qwen" in name else '{"name": "repeat", "parameters": {"text": "a"}}'
-    attempt, heard = play(source, world, script + END + "4" + END)
+    played, heard = play(policy, script + END + "4" + END)
     qwen = "\n<|im_start|>user\n<tool_response>\naa\n</tool_response><|end|>\n<|im_start|>assistant\n"
     llama = (
         '<|start_header_id|>ipython<|end_header_id|>\n\n"aa"<|end|><|start_header_id|>assistant<|end_header_id|>\n\n'
     )
-    assert heard == (qwen if "qwen" in name else llama) and attempt.correct
+    assert heard == (qwen if "qwen" in name else llama) and played.correct
 
 
 @pytest.fixture(scope="module")
@@ -298,9 +283,10 @@ def test_every_algorithm_trains_through_calls_and_logs_them(algo, caller, tmp_pa
 
 @pytest.mark.integration
 def test_a_run_with_tools_resumes_exactly_and_is_the_same_on_two_ranks(caller, tmp_path):
-    settings = {"tools": "calculator", "max_new_tokens": 60, "eval_every": 1}
+    data = write_rows(tmp_path / "sums.jsonl", FEW_SUMS)
+    settings = {"data": data, "tools": "calculator", "max_new_tokens": 60, "eval_every": 1}
     whole = train(caller, tmp_path / "a", **settings)
-    assert_identical_runs(whole, resume(train(caller, tmp_path / "b", **settings, steps=1), steps=3))
+    assert_identical_runs(whole, resume(train(caller, tmp_path / "b", **settings, steps=1), data=data, steps=3))
     run(*torchrun(2), "train.py", *flags(**QUICK | settings, model=caller, out=tmp_path / "c"))
     assert_same_run_up_to_rounding(whole, tmp_path / "c")
 

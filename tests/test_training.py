@@ -2,20 +2,21 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from nanorl.run.steps import PATIENCE, lr_factor
 
 import nanorl
-from nanorl import Config, TrainingStopped, loop
-from nanorl.learner import Learner
+from nanorl import Config, Learner, TrainingStopped, lr_factor
+from nanorl.losses.grpo import GRPO
 from nanorl.pretrained import Pretrained
 from nanorl.report import glossary
-from nanorl.run import hardware, models
-from nanorl.run.algorithms import load_algorithm
-from nanorl.storage import checkpoints, run_folder
+from nanorl.storage import checkpoints
 from nanorl.support.files import read_json, write_tensors
+from tests.internals import hardware
+from tests.sums import FEW_SUMS, MANY_HELD_OUT, resume, train
 from tests.support import (
     CPU,
     EXAMPLES,
@@ -29,12 +30,34 @@ from tests.support import (
     assert_same_run_up_to_rounding,
     metrics,
     random_model,
-    resume,
     samples,
-    train,
+    train_without_curves,
     weights,
     write_rows,
 )
+
+# About a quarter of the groups are tied, and with a single update their rows may be skipped.
+WITH_TIES = {"reward": f"{REWARDS}:starts_odd", "epochs": 1, "mini_batches": 1, "adam_eps": 1e-5}
+
+
+def watched_run(model, out, **settings):
+    """Its trainer, its updates, and the number of prompts that the policy has read in those updates."""
+    config = Config(**QUICK | {"model": model, "out": out, "data": FEW_SUMS} | settings)
+    updates, prompts = [], []
+
+    def count_prompts(model, inputs):
+        _, positions, *_ = inputs
+        prompts.append(int((positions == 0).sum()))
+
+    with mock.patch("nanorl.report.curves.draw"), nanorl.Run(config) as run:
+        for step in run.steps():
+            run.trainer.set_lr(lr_factor(step, config))
+            batch = run.source.collect(run.trainer.sampling_model())
+            with run.trainer.policy.model.register_forward_pre_hook(count_prompts):
+                epochs = run.trainer.step(batch)
+            run.log(batch, epochs)
+            updates += [update for epoch in epochs for update in epoch]
+    return SimpleNamespace(out=run.out, trainer=run.trainer, updates=updates, prompts_read=sum(prompts))
 
 
 def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
@@ -44,7 +67,7 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
     assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".html", ".safetensors", ""}
     config = read_json(out / "config.json")
     assert (config["format_version"], config["settings"]["steps"]) == (1, 5) and "torch" in config["versions"]
-    rows = list(run_folder.read_log(out / "metrics.jsonl"))
+    rows = nanorl.read_metrics(out)
     assert [row["step"] for row in rows] == list(range(6))
     assert [row["step"] for row in rows if {"eval/reward", "eval/accuracy"} <= row.keys()] == [0, 2, 4, 5]
     assert all(row["grad_norm"] > 0 and row["time/step"] > 0 and 0 < row["reward"] < 1 for row in rows[1:])
@@ -52,8 +75,9 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
 
 @pytest.mark.parametrize("algo", [*RL_ALGORITHMS, *EXAMPLES], ids=lambda name: name[-9:])
 def test_every_algorithm_learns(algo, model, tmp_path):
-    settings = {"reward": f"{REWARDS}:starts_odd", "steps": 25, "lr": 2e-2, "prompts_per_step": 16}
-    rows = metrics(train(model, tmp_path, algo=algo, **settings, eval_problems=200))
+    steps = 12 if Config(algo=algo).mini_batches > 1 else 25  # several updates in a step learn sooner
+    settings = {"reward": f"{REWARDS}:starts_odd", "lr": 2e-2, "prompts_per_step": 16, "max_new_tokens": 4}
+    rows = metrics(train(model, tmp_path, algo=algo, steps=steps, **settings, **MANY_HELD_OUT))
     assert rows[-1]["eval/reward"] > rows[0]["eval/reward"] + 0.2
 
 
@@ -70,7 +94,7 @@ def test_sft_learns_the_completions_of_a_file(tmp_path):
 def test_every_metric_is_logged_and_documented(model, tmp_path):
     settings = {"algo": "ppo", "kl_coef": 0.1, "kl_target": 1e-9, "kl_horizon": 12, "dual_clip": 3.0, "lr": 3e-2}
     train(model, tmp_path, **settings, eval_samples=2, eval_greedy=True)
-    rows = list(run_folder.read_log(tmp_path / "metrics.jsonl"))
+    rows = nanorl.read_metrics(tmp_path)
     assert [row["kl/coef"] for row in rows[1:]] == pytest.approx([0.1, 0.08, 0.096])
     assert rows[1]["kl"] == 0 < rows[3]["kl/sequence"] and rows[1]["epoch_2/clip/low"] > 0
     assert all(map(glossary.explain, rows[-1]))
@@ -87,34 +111,32 @@ def test_the_first_update_on_a_fresh_batch_has_ratio_one(dtype, epochs, model, t
         assert row["gap/max"] < (1e-5 if dtype == "float32" else 0.1)
 
 
-def test_the_reference_shares_the_temperature_and_is_not_loaded_without_a_kl_term(model, tmp_path, monkeypatch):
+def test_the_reference_shares_the_temperature_and_is_not_loaded_without_a_kl_term(model, tmp_path):
     rows = metrics(train(model, tmp_path / "with", kl_coef=0.1, temperature=0.5))
     assert rows[1]["kl"] == 0 < rows[2]["kl"] and rows[1]["gap/max"] < 1e-5
-    monkeypatch.setattr(models, "build", None)
-    assert "kl" not in metrics(train(model, tmp_path / "without"))[-1]
+    without = watched_run(model, tmp_path / "without")
+    assert without.trainer.reference is None and "kl" not in metrics(without.out)[-1]
 
 
 @pytest.mark.parametrize(("terms", "skips"), [({}, True), ({"kl_coef": 0.1}, False), ({"entropy_coef": 0.1}, False)])
-def test_tied_groups_skip_the_backward_pass_where_that_changes_nothing(terms, skips, model, tmp_path, monkeypatch):
-    settings = {"reward": f"{REWARDS}:starts_odd", "epochs": 1, "mini_batches": 1, "adam_eps": 1e-5} | terms
-    marked, idle_rows = [], loop.idle_rows
-    monkeypatch.setattr(loop, "idle_rows", lambda *inputs: marked.append(idle_rows(*inputs)) or marked[-1])
-    skipping = train(model, tmp_path / "a", **settings)
-    assert torch.cat(marked).any() == skips
-    monkeypatch.setattr(loop, "idle_rows", lambda *inputs: None)
-    assert_same_run_up_to_rounding(skipping, train(model, tmp_path / "b", **settings))
+def test_tied_groups_skip_the_backward_pass_where_that_changes_nothing(terms, skips, model, tmp_path):
+    # A loss of one's own makes no promise about rows without an advantage, so none is skipped.
+    thorough = replace(GRPO, token_loss=lambda logp, batch, hp: GRPO.token_loss(logp, batch, hp))
+    skipping = watched_run(model, tmp_path / "a", **WITH_TIES, **terms)
+    whole = watched_run(model, tmp_path / "b", **WITH_TIES, **terms, algo=thorough)
+    assert any(row["tied_groups"] for row in metrics(skipping.out)[1:])
+    assert torch.cat([update.idle for update in skipping.updates]).any() == skips
+    assert all(update.idle is None for update in whole.updates)
+    assert_same_run_up_to_rounding(skipping.out, whole.out)
 
 
-def test_under_the_scheduler_they_take_no_pass_at_all_and_the_metrics_stay(model, tmp_path, monkeypatch):
-    settings = {"reward": f"{REWARDS}:starts_odd", "epochs": 1, "mini_batches": 1, "adam_eps": 1e-5, "temperature": 0.7}
-    rows, forward = [], loop.forward
-    monkeypatch.setattr(loop, "forward", lambda net, hp, batch: rows.append(len(batch)) or forward(net, hp, batch))
-    plain = train(model, tmp_path / "plain", **settings)
-    assert sum(rows) == 3 * 12
-    rows.clear()
-    scheduled = train(model, tmp_path / "scheduled", **settings, sampler_rows=6)
-    assert 0 < sum(rows) == sum(12 * (1 - row["tied_groups"]) for row in metrics(scheduled)[1:]) < 3 * 12
-    assert_same_run_up_to_rounding(scheduled, plain)
+def test_under_the_scheduler_they_take_no_pass_at_all_and_the_metrics_stay(model, tmp_path):
+    plain = watched_run(model, tmp_path / "plain", **WITH_TIES, temperature=0.7)
+    assert plain.prompts_read == 3 * 4
+    scheduled = watched_run(model, tmp_path / "scheduled", **WITH_TIES, temperature=0.7, sampler_rows=6)
+    untied = sum(4 * (1 - row["tied_groups"]) for row in metrics(scheduled.out)[1:])
+    assert 0 < scheduled.prompts_read == untied < 3 * 4
+    assert_same_run_up_to_rounding(scheduled.out, plain.out)
 
 
 def test_the_gap_is_not_diluted_by_rows_that_the_trainer_never_saw(model):
@@ -122,7 +144,7 @@ def test_the_gap_is_not_diluted_by_rows_that_the_trainer_never_saw(model):
     episodes = nanorl.generate(policy.model, [[1], [2]], [0, 1], max_new_tokens=4, stop_ids=[], samples=2, max_rows=2)
     batch = nanorl.Rollouts.of(episodes, CPU)
     batch = replace(batch, score=torch.tensor([1.0, 1, 0, 1]), sampler_logp=batch.sampler_logp - 0.25 * batch.acted)
-    trainer = nanorl.Trainer(load_algorithm("grpo"), hp, policy.learner(0.0))
+    trainer = nanorl.Trainer(GRPO, hp, policy.learner(0.0))
     assert nanorl.step_metrics(trainer, trainer.step(batch))["gap/mean"] == pytest.approx(0.25, abs=1e-4)
 
 
@@ -163,9 +185,13 @@ def test_gradients_are_clipped_to_the_norm_and_the_norm_before_is_reported(model
 
 
 def test_the_rate_warms_up_and_decays():
-    assert [lr_factor(step, 6, 2, "linear") for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
-    assert [lr_factor(step, 3, 0, "cosine") for step in range(3)] == pytest.approx([1, 0.75, 0.25])
-    assert lr_factor(5, 6, 2, "constant") == 1
+    def factors(decay, steps, warmup_steps):
+        config = Config(lr_decay=decay, steps=steps, warmup_steps=warmup_steps)
+        return [lr_factor(step, config) for step in range(1, steps + 1)]
+
+    assert factors("linear", 6, 2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert factors("cosine", 3, 0) == pytest.approx([1, 0.75, 0.25])
+    assert factors("constant", 6, 2) == [0.5, 1, 1, 1, 1, 1]
 
 
 def test_a_token_budget_ends_the_run_and_the_decay_and_counts_dropped_groups(model, tmp_path):
@@ -212,17 +238,27 @@ def test_the_tiny_model_is_made_and_warmed_up_on_any_text(tmp_path):
 def test_a_reward_that_is_always_zero_stops_dapo_with_the_counts_and_keeps_progress(model, tmp_path):
     with pytest.raises(TrainingStopped, match=r"12 all wrong and 0 all right(.|\n)*saved as of step 5"):
         train(model, tmp_path, algo="dapo", reward=f"{REWARDS}:zero", max_refills=2, steps=50)
-    assert [row["groups_dropped"] for row in metrics(tmp_path)[1:]] == [12] * PATIENCE
+    assert [row["groups_dropped"] for row in metrics(tmp_path)[1:]] == [12] * 5
 
 
-def test_right_answers_end_dapo_early_only_if_they_are_what_the_reward_pays_for(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("nanorl.tasks.built_in_rewards.is_correct", lambda text, gold: True)
-    always_stops = random_model(tmp_path / "model", eos_token_id=list(range(257)))
-    train(always_stops, tmp_path / "a", algo="dapo", reward="answer", max_refills=0, steps=50)
+def always_says_seven(folder):
+    """A model whose next token depends only on the last: 7 follows =, and the stop token follows 7."""
+    policy = nanorl.load(random_model(folder / "blank", weight_std=0, eos_token_id=256), device="cpu")
+    equals, seven = policy.tokenizer.encode("=7")
+    for feature, (token, following) in enumerate([(equals, seven), (seven, 256)]):
+        policy.model.embedding.weight.detach()[token, feature] = 1
+        policy.model.head.weight.detach()[following, feature] = 20
+    return policy.save(folder / "model")
+
+
+def test_right_answers_end_dapo_early_only_if_they_are_what_the_reward_pays_for(tmp_path, capsys):
+    model, data = always_says_seven(tmp_path), [{"prompt": f"{a}+{7 - a}=", "answer": 7} for a in range(8)]
+    settings = {"algo": "dapo", "data": data, "max_refills": 0, "steps": 50}
+    train(model, tmp_path / "a", **settings, reward="answer")
     assert "every answer was right" in capsys.readouterr().out
     with pytest.raises(TrainingStopped, match=r"no group had different scores(.|\n)*resume with --steps 5"):
-        train(always_stops, tmp_path / "b", algo="dapo", reward=f"{REWARDS}:zero", max_refills=0, steps=50)
-    assert weights(resume(tmp_path / "b", steps=5))
+        train(model, tmp_path / "b", **settings, reward=f"{REWARDS}:zero")
+    assert weights(resume(tmp_path / "b", data=data, steps=5))
 
 
 @pytest.mark.parametrize(
@@ -292,6 +328,8 @@ def test_a_recipe_runs_on_a_small_model_of_its_architecture(recipe, tmp_path):
     small = random_model(tmp_path / "model", tie_word_embeddings=True, **layouts[full.model])
     shrunk = {name: QUICK[name] for name in ("reward", "steps", "max_new_tokens", "eval_problems", "device")}
     data = ROOT / "data" / "questions.jsonl"
-    config = Config(recipe=recipe.stem, model=small, data=data, out=tmp_path / "run", prompts_per_step=4, **shrunk)
-    last = metrics(nanorl.train(config))[-1]
+    out = train_without_curves(
+        recipe=recipe.stem, model=small, data=data, out=tmp_path / "run", prompts_per_step=4, **shrunk
+    )
+    last = metrics(out)[-1]
     assert last["updates"] == full.mini_batches * full.epochs and 0 < last["grad_norm"] < math.inf

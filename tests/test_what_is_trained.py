@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import compress
 
 import pytest
 
@@ -11,7 +12,7 @@ from nanorl import UserError
 from nanorl.data.reader import read_problems
 from nanorl.data.settings import TaskSettings
 from nanorl.run.cli import main
-from nanorl.tasks.catalog import load_task
+from tests.internals import given_episodes, load_split
 from tests.support import CASES, QUICK, ROOT, flags, metrics, random_model, resume, train, write_rows
 
 DATA = CASES / "data"
@@ -57,9 +58,8 @@ def trained(models):
 
     def texts(data, **settings):
         policy = nanorl.load(models["chat"], device="cpu")
-        source = nanorl.make_source(policy, DATA / data if isinstance(data, str) else data, algo="sft", **settings)
-        kept = [[t for place, t in enumerate(q.demonstration) if place not in q.told] for q in source.questions]
-        return [policy.tokenizer.decode(tokens) for tokens in kept]
+        episodes = given_episodes(policy, DATA / data if isinstance(data, str) else data, **settings)
+        return [policy.tokenizer.decode(list(compress(each.completion, each.acted))) for each in episodes]
 
     return texts
 
@@ -188,12 +188,10 @@ def test_the_reading_is_shown_in_a_real_run_and_follows_the_flags(models, tmp_pa
     train(models["plain"], tmp_path, data=DATA / "choices.jsonl", steps=0, prompt_template="{prompt} {choices}")
     said = capsys.readouterr().err
     assert "--prompt-template: prompt, choices\n  prompt: question\n" in said and "unused" not in said
-    load_task(
-        None, str(DATA / "choices.jsonl"), None, hold_out=False, settings=TaskSettings(prompt_template="{choices}")
-    )
+    load_split(data=DATA / "choices.jsonl", hold_out=False, prompt_template="{choices}")
     said = capsys.readouterr().err
     assert "unused: question\n" in said and "--prompt-template turns 3 different prompts into 1" in said
-    load_task(None, str(ROOT / "data" / "layouts" / "verl.parquet"), None)
+    load_split(data=ROOT / "data" / "layouts" / "verl.parquet")
     assert "prompt: prompt\n  gold answer: reward_model.ground_truth\n" in capsys.readouterr().err
 
 
@@ -204,7 +202,7 @@ def test_an_empty_cell_is_reported_and_no_other_column_stands_in(dry_run, tmp_pa
     assert "skipped 1 of 2 rows, with no completion" in dry_run(rows)
     write_rows(tmp_path / "train-0.jsonl", [{"prompt": "Q", "answer": 7}])
     write_rows(tmp_path / "train-1.jsonl", [{"prompt": "R", "solution": "8"}])
-    assert [problem.answer for problem in load_task(None, str(tmp_path), None, hold_out=False).held_out] == ["7", None]
+    assert [problem.answer for problem in load_split(data=tmp_path, hold_out=False).held_out] == ["7", None]
 
 
 def test_two_spellings_of_a_column_need_the_flag(dry_run):
@@ -378,8 +376,7 @@ def test_a_column_in_braces_that_is_not_filled_in_gets_a_warning(capsys):
 
 def test_an_empty_cell_fills_a_field_with_nothing_and_is_counted(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("question,my-notes\nQ,N\nR,\n")
-    settings = TaskSettings(prompt_template="{prompt}/{my_notes}/{my-notes}")
-    task = load_task(None, str(tmp_path / "a.csv"), None, hold_out=False, settings=settings)
+    task = load_split(data=tmp_path / "a.csv", hold_out=False, prompt_template="{prompt}/{my_notes}/{my-notes}")
     assert [problem.prompt for problem in task.held_out] == ["Q/N/{my-notes}", "R//{my-notes}"]
     said = capsys.readouterr().err
     assert "my_notes (empty in 1 of the rows, first in a.csv line 3)" in said and "write {my_notes}" in said

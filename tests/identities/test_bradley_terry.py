@@ -7,13 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanorl.learner import Learner
-from nanorl.logprobs import sequence_scores
-from nanorl.loop import fit_pairs
-from nanorl.losses.bradley_terry import margins, pair_loss
+from nanorl import Hyperparameters, Learner, Trainer, sequence_scores
+from nanorl.losses.bradley_terry import REWARD_MODEL, margins, pair_loss
 from nanorl.losses.rejection import REJECTION
-from nanorl.tasks.evaluation import best_of_k
 from tests.identities.world import ARCH, World, assert_equal, every_group, noise
+from tests.internals import best_of_k
 
 PAIRS = torch.tensor(list(itertools.permutations(range(15), 2)))  # every (chosen, rejected)
 
@@ -47,7 +45,8 @@ def test_the_gradient_is_minus_sigmoid_of_minus_d_times_grad_d(micro_batch_token
     expected = torch.autograd.grad((-torch.sigmoid(-d).detach() * d).mean(), parameters)
 
     learner.optimizer.register_step_pre_hook(lambda *_: seen.extend(p.grad for p in parameters))
-    fit_pairs(learner, rows[pairs.flatten()], micro_batch_tokens)
+    batch = replace(rows[pairs.flatten()], group=torch.arange(len(pairs)).repeat_interleave(2))
+    Trainer(REWARD_MODEL, Hyperparameters(micro_batch_tokens=micro_batch_tokens), learner).step(batch)
     for actual, wanted in zip(seen, expected, strict=True):
         assert_equal(actual, wanted)
 
