@@ -48,14 +48,15 @@ def majority_at_k(samples: int, correct: int, wrong: Sequence[int], k: int) -> f
     for right, chance in enumerate(_binomial(correct, keep)[: k + 1]):  # the right answer's votes in the subset
         if right == 0 or chance < 1e-15:
             continue
-        rivals = [votes for votes in wrong if votes >= right]
-        for lot, weight in zip(*_lots(min(len(rivals), k // right)), strict=True):
+        rivals = Counter(votes for votes in wrong if votes >= right)  # a number of votes -> the answers that have it
+        harmless = samples - correct - sum(rivals.elements())
+        for lot, weight in zip(*_lots(min(rivals.total(), k // right)), strict=True):
             # others[n] is the chance that n of the other samples are kept, and that no rival wins with them.
-            others = _binomial(samples - correct - sum(rivals), keep)
-            for votes in rivals:
+            others = _binomial(harmless, keep)
+            for votes, answers in rivals.items():
                 losing = _binomial(votes, keep)[: right + 1].copy()
                 losing[right] *= lot  # a tie
-                others = np.convolve(others, losing)[: k - right + 1]
+                others = _convolved(others, losing, answers, length=k - right + 1)
             if k - right < len(others):
                 wins += chance * weight * others[k - right]
     return round(float(wins / _binomial(samples, keep)[k]), 10)  # rounding must not take it above 1
@@ -64,10 +65,18 @@ def majority_at_k(samples: int, correct: int, wrong: Sequence[int], k: int) -> f
 @functools.lru_cache(maxsize=1024)
 def _binomial(trials: int, chance: float) -> np.ndarray:
     """The chances of 0, 1, 2 ... successes. The textbook formula overflows from about 1,030 trials on."""
-    chances = np.ones(1)
-    for _ in range(trials):
-        chances = np.convolve(chances, [1 - chance, chance])
-    return chances
+    return _convolved(np.ones(1), np.array([1 - chance, chance]), trials, length=trials + 1)
+
+
+def _convolved(chances: np.ndarray, term: np.ndarray, times: int, length: int) -> np.ndarray:
+    """The first `length` chances of a count, once `times` independent terms are added to it. By repeated squaring."""
+    while True:
+        if times % 2:
+            chances = np.convolve(chances, term)[:length]
+        times //= 2
+        if not times:
+            return chances
+        term = np.convolve(term, term)[:length]
 
 
 @functools.cache
