@@ -129,3 +129,13 @@ def test_a_prompt_over_the_limit_is_skipped_and_named_never_cut(folder, tmp_path
     policy, data = load(folder), write_rows(tmp_path / "a.jsonl", [{"prompt": "short"}, {"prompt": "long" * 30}])
     assert prompt_ids(policy, data, max_prompt_tokens=60) == [policy.tokenizer.encode_prompt("short")]
     assert "skipped 1 of 2 rows" in (said := capsys.readouterr().err) and "a.jsonl line 2" in said
+
+
+def test_half_a_character_after_a_whole_one_still_gives_a_piece_for_each_token(folder):
+    """Like Llama 2: one broken byte spoils a whole run of byte tokens, and so changes text that was already decoded."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    backend.save(str(folder / "tokenizer.json"))
+    first, line_break, broken, last = load(folder).tokenizer.pieces([256, ord("\n"), 0xE2, 256])
+    assert (first, line_break, set(broken), last) == ("a", "\n", {"\ufffd"}, "a")

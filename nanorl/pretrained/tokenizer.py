@@ -2,15 +2,18 @@
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Self
 
-from tokenizers.decoders import DecodeStream
-
 from nanorl.pretrained import chat_template, tokenizer_files
+
+_BROKEN = "\ufffd"  # what bytes decode to, if they are not yet a whole character
+_LONGEST_WAIT = 64  # tokens, for a character to become whole. A broken model may never finish one.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,10 +61,18 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's part of the text. A character that takes several tokens belongs to the last of them."""
-        stream = DecodeStream(skip_special_tokens=False)
-        pieces = [stream.step(self.backend, token) or "" for token in ids]
-        if pieces:  # the stream is still waiting if the text ends in half a character
-            pieces[-1] += self.decode(ids, special=True)[sum(map(len, pieces)) :]
+        pieces: list[str] = []
+        context = 0  # we decode from an earlier token on, since a text's first token may lose its space
+        while len(pieces) < len(ids):
+            done = len(pieces)
+            texts = [self.decode(ids[context:done], special=True)]
+            for end in range(done + 1, min(done + _LONGEST_WAIT, len(ids)) + 1):
+                texts.append(self.decode(ids[context:end], special=True))
+                if not texts[-1].endswith(_BROKEN):
+                    break
+            edges = itertools.accumulate((len(commonprefix([text, texts[-1]])) for text in texts), max)
+            pieces += [texts[-1][start:stop] for start, stop in itertools.pairwise(edges)]
+            context = done
         return pieces
 
     def vocabulary(self) -> dict[str, int]:
