@@ -67,11 +67,11 @@ def test_a_resume_may_begin_to_save_everything(model, tmp_path):
     assert len(training_lines(tmp_path, 1)) <= 9 and len(training_lines(tmp_path, 2)) == 24
 
 
-def test_a_character_of_several_tokens_belongs_to_the_last_and_a_broken_one_to_the_next_whole_one(model):
+def test_a_character_of_several_tokens_belongs_to_the_last_and_a_broken_one_to_its_own(model):
     tokenizer = Pretrained(model).tokenizer
     a, first, second, third, b = tokenizer.encode("a€b")
     assert tokenizer.pieces([a, first, second, third, b]) == ["a", "", "", "€", "b"]
-    assert tokenizer.pieces([third, third, first, second, third, first]) == ["", "", "", "", "\ufffd\ufffd€", "\ufffd"]
+    assert tokenizer.pieces([third, third, first, second, third, first]) == ["\ufffd", "\ufffd", "", "", "€", "\ufffd"]
 
 
 def test_the_pieces_of_any_tokens_add_up_to_their_text(model):
