@@ -77,7 +77,8 @@ def train(
     hp = Hyperparameters(**{**world.defaults, **settings})
     policy = learner(world.start, lr)
     source = Source(world, algorithm, hp, seed)
-    trainer = Trainer(algorithm, hp, policy, reference=world.start if algorithm.with_defaults(hp).kl_coef else None)
+    needs_reference = algorithm.reference or algorithm.with_defaults(hp).kl_coef
+    trainer = Trainer(algorithm, hp, policy, reference=world.start if needs_reference else None)
     measure = measure or world.measure
 
     rows: Rows = [{"step": 0, "sampled": 0} | measure(policy.model)]

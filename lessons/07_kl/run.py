@@ -1,6 +1,7 @@
 """Three estimators of the KL: first as measurements, then as penalties."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,24 @@ from torch import Tensor
 
 from lessons import lab
 from lessons.worlds import Words
-from nanorl import Transformer, token_logprobs
-from nanorl.losses.kl import ESTIMATORS
+from nanorl import Algorithm, Hyperparameters, Rollouts, Transformer, token_logprobs
+from nanorl.losses.kl import ESTIMATORS, k1
 from nanorl.losses.reinforce import RLOO
 
 BETA = 1 / 3
-ARMS: dict[str, dict[str, Any]] = {
-    "no penalty": {},
-    "k1 in the loss": {"kl_coef": BETA, "kl_in": "loss", "kl_estimator": "k1"},  # broken: train.py refuses it
-    "k1 in the reward": {"kl_coef": BETA, "kl_in": "reward", "kl_estimator": "k1"},
-    "k2 in the loss": {"kl_coef": BETA, "kl_in": "loss", "kl_estimator": "k2"},
-    "k3 in the loss": {"kl_coef": BETA, "kl_in": "loss", "kl_estimator": "k3"},
+
+
+def loss_with_k1(logp: Tensor, batch: Rollouts, hp: Hyperparameters) -> Tensor:
+    """This is broken, so nanorl's settings refuse it. To try it, we need an algorithm of our own."""
+    return RLOO.token_loss(logp, batch, hp) + BETA * k1(logp, batch.ref_logp)
+
+
+ARMS: dict[str, tuple[Algorithm, dict[str, Any]]] = {
+    "no penalty": (RLOO, {}),
+    "k1 in the loss": (replace(RLOO, token_loss=loss_with_k1, reference=True), {}),
+    "k1 in the reward": (RLOO, {"kl_coef": BETA, "kl_in": "reward", "kl_estimator": "k1"}),
+    "k2 in the loss": (RLOO, {"kl_coef": BETA, "kl_in": "loss", "kl_estimator": "k2"}),
+    "k3 in the loss": (RLOO, {"kl_coef": BETA, "kl_in": "loss", "kl_estimator": "k3"}),
 }
 
 
@@ -57,10 +65,10 @@ def main(options: lab.Options) -> None:
         return token_logprobs(model, texts)[0].sum(-1)
 
     start = text_logp(world.start)
-    for number, (name, settings) in enumerate(ARMS.items()):
+    for number, (name, (algorithm, settings)) in enumerate(ARMS.items()):
         rows = lab.train(
             world,
-            RLOO,
+            algorithm,
             steps=options.count(200),
             lr=1e-3,
             decay=True,
