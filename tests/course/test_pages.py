@@ -13,7 +13,7 @@ from nanorl import token_logprobs
 from tests.support import ROOT
 
 COURSE_PAGES = sorted(grading.COURSE.rglob("*.md"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *COURSE_PAGES]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), *COURSE_PAGES]
 KATEX = Path("/usr/share/javascript/katex/katex.min.js")  # Debian's libjs-katex
 each_lesson = pytest.mark.parametrize("lesson", grading.lessons(), ids=lambda path: path.name)
 
