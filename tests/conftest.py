@@ -14,6 +14,7 @@ from tests.support import random_model
 # The tests run side by side, and their processes inherit this. Equal thread counts also round equally.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests are for the CPU. tests/gpu_check.py is for a GPU.
 
 
 def pytest_configure():
