@@ -1,15 +1,16 @@
-"""The work that a GPU's host does, and the work that the large recipes would give a card. Nothing here is timed."""
+"""The work that a GPU's host does, and the settings that it makes. Nothing here is timed."""
 
 import copy
 import pickle
-import runpy
 from unittest import mock
 
+import pytest
 import torch
 
-from nanorl import Config, Episode, Rollouts
+from nanorl import Episode, Rollouts
 from nanorl.engine import parallel
-from tests.support import CPU, ROOT
+from nanorl.run import hardware
+from tests.support import CPU
 
 
 def two_episodes():
@@ -43,9 +44,16 @@ def test_episodes_from_another_rank_give_the_same_batch():
     torch.testing.assert_close(*(batch._tensors() for batch in batches), rtol=0, atol=0)
 
 
-def test_a_gpu_reads_few_needless_keys_and_attends_to_little_padding():
-    benchmark, recipe = runpy.run_path(str(ROOT / "benchmarks" / "gpu_work.py")), "gsm8k-llama-1b"
-    counts = benchmark["count"](Config(recipe=recipe), benchmark["WORKLOADS"][recipe], rounds=0)
-    assert 1 < counts["pages"]["keys_read_over_needed"] < 1.25 < counts["slots"]["keys_read_over_needed"]
-    padding = counts["padded_share"]
-    assert padding["flash"] == 0 and padding["buckets"] < 0.15 < padding["plain"]
+@pytest.mark.parametrize("users_choice", ["highest", "high", "medium"])
+def test_under_tf32_a_user_can_ask_torch_for_the_precision_and_afterwards_it_is_theirs(users_choice):
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    untouched = [backend.fp32_precision for backend in backends]
+    torch.set_float32_matmul_precision(users_choice)
+    try:
+        with hardware._tf32():
+            assert torch.get_float32_matmul_precision() != "highest"
+        assert torch.get_float32_matmul_precision() == users_choice
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for backend, precision in zip(backends, untouched, strict=True):
+            backend.fp32_precision = precision

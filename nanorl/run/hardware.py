@@ -157,11 +157,15 @@ def tf32_if_tolerated(
 @contextmanager
 def _tf32() -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before = matmul.fp32_precision
+    if before != "tf32":  # torch has an older and a newer switch, and raises if they disagree. The older sets both.
+        matmul.allow_tf32 = True
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        if before != "tf32":
+            matmul.allow_tf32 = False
+            matmul.fp32_precision = before
 
 
 def rounding_error(model: Pretrained, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
