@@ -60,7 +60,8 @@ def process_group(device: torch.device, timeout_minutes: float, even_alone: bool
             raise
         raise TrainingStopped(
             f"lost contact with another rank: it died, or kept the others waiting beyond --timeout-minutes "
-            f"{timeout_minutes:g}. Whole checkpoints are kept; go on with --resume.\n({error})"
+            f"{timeout_minutes:g}. Whole checkpoints are kept; go on with --resume. If no step has ever finished, the "
+            f"cause may be too small a /dev/shm, or a network that needs GLOO_SOCKET_IFNAME.\n({error})"
         ) from error
     finally:
         leave()
