@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nanorl.engine import parallel
 from nanorl.engine.loss_scale import LossScale
-from nanorl.engine.placement import Weights, build, recompute_activations, whole_weight
+from nanorl.engine.placement import Weights, build, keeps_merged_copy, recompute_activations, whole_weight
 from nanorl.lora import LoRA, add_adapters
 from nanorl.model import Architecture, Transformer
 from nanorl.support.console import UserError
@@ -49,7 +49,7 @@ class Learner:
         self.lora = lora
         self.loss_scale = LossScale() if dtype == torch.float16 else None
         self._gradient_scale = 1.0  # what the gradient so far has been multiplied by
-        self._copy = model
+        self._copy = None if lora else model
         self._copy_is_stale = False
 
         master_dtype = torch.promote_types(dtype, torch.float32)
@@ -120,18 +120,20 @@ class Learner:
 
     def _norm(self, gradients: list[Tensor]) -> float:
         """Every rank gets the same total, so either all of them step or none does."""
-        squares = torch.stack([torch.linalg.vector_norm(g) for g in gradients]).square().sum().to(self.device)
+        squares = torch.stack(torch._foreach_norm(gradients)).square().sum().to(self.device)
         return math.sqrt(parallel.total(squares) if self.sharded else squares)
 
     def unsharded(self) -> Transformer:
         """The current weights, whole and in the compute dtype, for sampling. All ranks must ask at the same point."""
-        if self.lora:  # merged, so it samples as fast as the base model. It is not kept: the update needs the memory.
-            return build(self.master.arch, self._rounded_weight, self.device, self.dtype)
-        if not self.sharded and self.master.norm.weight.dtype == self.dtype:
+        if self.lora:  # merged, so it samples as fast as the base model
+            weight_bytes = sum(p.numel() for p in self.master.parameters()) * self.dtype.itemsize
+            if not keeps_merged_copy(self.device.type, weight_bytes):
+                return build(self.master.arch, self._rounded_weight, self.device, self.dtype)
+        elif not self.sharded and self.master.norm.weight.dtype == self.dtype:
             return self.master
         if self._copy is None:
             self._copy = build(self.master.arch, self._rounded_weight, self.device, self.dtype)
-        elif self._copy_is_stale:
+        elif self._copy_is_stale or self.lora:
             for name, parameter in self._copy.named_parameters():
                 parameter.detach().copy_(self._rounded_weight(name))
         self._copy_is_stale = False

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from nanorl import Env, Sampling, Step, play, sampler
+from nanorl import Env, LoRA, Sampling, Step, play, sampler
 from nanorl.engine import (
     attention,
     chunked_logits,
@@ -24,6 +24,7 @@ from nanorl.engine import (
     scheduler,
     self_check,
 )
+from nanorl.learner import Learner
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
@@ -83,7 +84,7 @@ def as_on_a_gpu():
 
     def recording_decoder(self, model, cache, sampling):
         make(self, model, cache, sampling)
-        self.recorded_model = model
+        self.recordings = graphs.recordings_of(model)
 
     with (
         scheduled(),
@@ -169,6 +170,25 @@ def test_a_long_observation_takes_one_pass(model):
     assert passes == [1, 1, 500, 1] and len(episode.told) == 500
 
 
+def test_on_a_gpu_a_pass_that_reads_observations_copies_a_bounded_number_of_keys(model, monkeypatch):
+    net, make = Pretrained(model).load(), paged_cache.PagedCache.__init__
+
+    def episodes():
+        groups = [[Chatty([prompt] * 200) for _ in range(9)] for prompt in (1, 2)]
+        return play(net, groups, [0, 1], Sampling(max_new_tokens=20))
+
+    def with_a_gpus_limit(cache, *arguments):
+        make(cache, *arguments)
+        cache.key_cost = paged_cache._KEY_COST
+
+    expected = episodes()
+    monkeypatch.setattr(paged_cache, "PREFILL_TOKENS", 100)
+    monkeypatch.setattr(paged_cache.PagedCache, "__init__", with_a_gpus_limit)
+    with as_on_a_gpu(), mock.patch.object(attention, "plan", wraps=attention.plan) as plan:
+        assert_same(episodes(), expected)
+    assert 400 < max(sum(span.stop for span in call.args[0]) for call in plan.call_args_list) <= 800
+
+
 def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same_run(model, tmp_path, monkeypatch):
     settings = {"entropy_coef": 0.1, "kl_coef": 0.1, "adam_eps": 1e-5}
     with mock.patch.object(scheduler, "play", None), mock.patch.object(chunked_logits, "project", None):
@@ -249,6 +269,31 @@ def test_a_graph_is_recorded_once_for_a_model_even_across_updates_and_goes_with_
     assert recordings() is None
 
 
+def test_a_kept_merged_copy_keeps_its_graphs_and_follows_the_adapters(model):
+    source = Pretrained(model)
+    learner = Learner(source.arch, source.weight, CPU, lr=0.1, model=source.load(), lora=LoRA(2))
+    with as_on_a_gpu() as record, mock.patch("nanorl.learner.keeps_merged_copy", return_value=True):
+        sample(learner.unsharded(), samples=1)
+        for adapter in learner.trained().values():
+            adapter.detach().add_(0.05)
+        kept = sample(learner.unsharded(), samples=1)
+        assert record.call_count == 1 and learner.unsharded() is not learner.model
+    assert_same(kept, sample(learner.unsharded(), samples=1))
+
+
+def test_no_other_thread_can_replay_while_a_graph_is_recorded_or_replayed(model):
+    locked = []
+
+    def recording(step, *_):
+        locked.append(graphs._lock.locked())
+        return lambda *inputs: locked.append(graphs._lock.locked()) or step(*inputs)
+
+    with as_on_a_gpu() as record:
+        record.side_effect = recording
+        sample(Pretrained(model).load(), samples=1, max_new_tokens=3)
+    assert locked == [True] * 4
+
+
 @torch.no_grad()
 def test_the_recorded_step_never_asks_for_a_value(model, monkeypatch):
     """A CUDA graph could not. On `meta` there are no values, so it would raise."""
@@ -257,7 +302,7 @@ def test_the_recorded_step_never_asks_for_a_value(model, monkeypatch):
     monkeypatch.setattr(decode_attention, "in_triton", lambda *_: lambda layer, q, k, v: q)
     sampling = Sampling(max_new_tokens=9, temperature=0.7, top_k=5, top_p=0.9)
     steps = decoder.Decoder(net, paged_cache.PagedCache(net, 4, torch.float32), sampling).steps
-    assert steps(ids, ids, ids, ids[:, None], ids[:, None].float())[0].tokens.shape == (4,)
+    assert steps(ids, ids, ids, ids[:, None], ids[:, None].float()).tokens.shape == (4, 1)
 
 
 def test_results_are_read_once_for_many_tokens(model):
@@ -270,8 +315,10 @@ def test_results_are_read_once_for_many_tokens(model):
 def test_a_graph_that_cannot_be_recorded_is_dropped_with_one_warning(model, monkeypatch, capsys):
     graph = SimpleNamespace(replay=mock.Mock(side_effect=RuntimeError("no such stream")))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    for name in ("graph", "current_stream", "StreamContext", "graph_pool_handle"):
+    for name in ("graph", "current_stream", "StreamContext", "graph_pool_handle", "current_device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
+    for name in ("_cuda_clearCublasWorkspaces", "_cuda_endAllocateToPool"):
+        monkeypatch.setattr(torch._C, name, lambda *_: None, raising=False)
     monkeypatch.setattr(self_check, "failed", set())
     net, real_record = Pretrained(model).load(), graphs.record
     with as_on_a_gpu() as record:

@@ -1,16 +1,18 @@
-"""The Triton kernels for decoding, norms and RoPE, in Triton's interpreter, against plain PyTorch."""
+"""The Triton kernels for decoding, drawing and the fused layers, in Triton's interpreter, against plain PyTorch."""
 
 import importlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from nanorl import model as plain
-from nanorl.engine import decode_attention, fused_layers
+from nanorl.engine import chunked_logits, decode_attention, decoder, fused_layers
 from nanorl.engine.decode_attention import PAGE, Slots, keys_and_values
 from nanorl.pretrained import Pretrained
+from nanorl.sampler import generate
 from tests.support import CPU, QUICK, assert_same_run_up_to_rounding, flags, run, train
 from tests.test_kernels import needs_triton, noise
 
@@ -20,7 +22,12 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
+    """Afterwards the self-checks forget their answers, or other tests would run in the slow interpreter too."""
+    checks = (chunked_logits.fused_or, decode_attention.kernel_works, decoder.draw_kernel_works)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    yield
+    for check in checks:
+        check.cache_clear()
 
 
 @pytest.mark.parametrize("way", ["pytorch", "triton", "triton, not split"])
@@ -87,6 +94,70 @@ def test_the_rotation_is_model_pys_in_both_directions(dtype):
         expected = plain.rotate(x, angles.cos(), (direction * angles).sin())
         turned = kernels.rotate(x, angles.cos(), angles.sin(), direction)
         torch.testing.assert_close(turned, expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("width", [3, 1500])
+def test_the_gate_matches_autograd(width, dtype):
+    kernels = importlib.import_module("nanorl.kernels.gate")
+    x, d_y = noise(3, 2 * width).to(dtype), noise(width, 3).T.sin().to(dtype)
+    exact = x.double().requires_grad_()
+    y = F.silu(exact[:, :width]) * exact[:, width:]
+    expected = [each.to(dtype) for each in (y.detach(), *torch.autograd.grad(y, exact, d_y.double()))]
+    torch.testing.assert_close([kernels.gate_forward(x), kernels.gate_backward(d_y, x)], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vocab", [1, 257, 4096, 9001])
+def test_the_kernel_draws_the_samplers_token_for_the_same_number(vocab, dtype):
+    logits, uniform = noise(12, vocab).to(dtype), torch.linspace(0.01, 0.99, 24)[::2]
+    drawn, expected = (draw(logits, uniform, 0.7) for draw in (decoder.draw_in_triton, decoder.draw_in_pytorch))
+    torch.testing.assert_close(drawn, expected, atol=3e-5, rtol=0)
+
+
+def test_an_impossible_token_is_never_drawn_even_if_rounding_lands_outside():
+    logits = torch.full((4, 13_000), -torch.inf)
+    logits[:, [5000, 5007, 9000]] = 3.0  # the first and the last block hold none of them
+    tokens, logp, entropy = decoder.draw_in_triton(logits, torch.tensor([0, 0.5, 1, 1.001]), 1.0)
+    assert tokens.tolist() == [5000, 5007, 9000, 9000]
+    torch.testing.assert_close((-logp, entropy), (torch.full((4,), 3.0).log(),) * 2)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
+def test_a_diverged_model_draws_a_real_token_and_its_log_prob_says_so():
+    logits = noise(2, 5000)
+    logits[0, 4500] = logits[1] = torch.nan
+    tokens, logp, _ = decoder.draw_in_triton(logits, torch.tensor([0.5, 0.5]), 1.0)
+    assert tokens.min() >= 0 and tokens.max() < 5000 and logp.isnan().all()
+
+
+@pytest.mark.parametrize("choice", [{"temperature": 0.7}, {"temperature": 0}, {"top_k": 2}, {"top_p": 0.1}], ids=str)
+def test_the_decoder_uses_the_drawing_kernel_only_where_it_gives_the_same_tokens(model, choice, monkeypatch):
+    net, settings = Pretrained(model).load(), {"max_new_tokens": 3, "stop_ids": (), "samples": 2} | choice
+    expected = generate(net, [[1, 2]], [0], **settings)
+    monkeypatch.setattr(decoder, "draw_kernel_works", lambda *_: True)
+    with mock.patch.object(decoder, "draw_in_triton", wraps=decoder.draw_in_triton) as kernel:
+        ours = generate(net, [[1, 2]], [0], max_rows=1, **settings)
+    assert [e.completion for e in ours] == [e.completion for e in expected]
+    assert kernel.called == (choice == {"temperature": 0.7})
+
+
+def test_a_wrong_gate_and_a_wrong_draw_are_dropped(monkeypatch):
+    def taken():
+        has_gate = fused_layers.operations.__wrapped__(CPU, torch.float32) is not fused_layers.TWINS
+        return has_gate, decoder.draw_kernel_works.__wrapped__(CPU, torch.float32)
+
+    assert taken() == (True, True)
+    monkeypatch.setattr("nanorl.kernels.gate.gate_backward", lambda d_y, x: fused_layers.gate_backward(-d_y, x))
+    monkeypatch.setattr("nanorl.kernels.draw.draw", lambda x, uniform, t: decoder.draw_in_pytorch(x, 1 - uniform, t))
+    assert taken() == (False, False)
+
+
+def test_without_a_compiler_the_warning_says_what_sampling_loses(model, monkeypatch, capsys):
+    monkeypatch.setattr("nanorl.kernels.paged_attention.attend", mock.Mock(side_effect=RuntimeError("no compiler")))
+    assert not decode_attention.kernel_works.__wrapped__(Pretrained(model).arch, CPU, torch.float16)
+    said = capsys.readouterr().err
+    assert all(words in said for words in ("no CUDA graphs", "float32 KV cache", "gcc"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

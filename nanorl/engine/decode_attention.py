@@ -95,7 +95,8 @@ def kernel_works(arch: Architecture, device: torch.device, dtype: torch.dtype) -
     """It is compiled for each shape of head, so it is checked for each."""
     if not has_triton(device) or dtype == torch.float64:
         return False
-    with falling_back("the Triton kernels for decoding"):
+    advice = "So sampling has no CUDA graphs, and a float32 KV cache. Triton needs a C compiler, such as gcc."
+    with falling_back("the Triton kernels for decoding", advice):
         memory = waves(1, 2, 5, arch.kv_heads, PAGE * arch.head_dim, device=device, dtype=dtype)
         q = waves(2, arch.heads, arch.head_dim, device=device, dtype=dtype)
         k, v = q[:, : arch.kv_heads].cos(), q[:, : arch.kv_heads].sin()

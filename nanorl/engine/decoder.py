@@ -1,19 +1,22 @@
 """One decode step for many rows: run their newest tokens, and draw the next. It uses each device's fast paths."""
 
+import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from nanorl import sampler
 from nanorl.engine import chunked_logits, decode_attention, graphs, packed_weights
 from nanorl.engine.decode_attention import Slots
 from nanorl.engine.paged_cache import PagedCache
+from nanorl.engine.self_check import falling_back, has_triton, waves
 from nanorl.model import Transformer
 from nanorl.sampler import Sampling
 
 
 class Drawn(NamedTuple):
-    tokens: Tensor  # [rows]
+    tokens: Tensor  # [rows] for one step, or [rows, steps]
     logp: Tensor
     entropy: Tensor
 
@@ -31,21 +34,23 @@ class Decoder:
         self.choice = (sampling.temperature, sampling.top_k, sampling.top_p)
         self.has_kernel = decode_attention.kernel_works(model.arch, cache.device, cache.dtype)
         self.addresses = decode_attention.addresses_of(cache.memory)
-        twins = (chunked_logits.softmax_forward, chunked_logits.softmax_backward)
-        self.softmax, _ = chunked_logits.fused_or(*twins, cache.device)
         # Only the kernel can be recorded: the shapes of its twin change with the rows' lengths.
-        self.recorded_model = model if self.has_kernel and graphs.can_record(cache.device) else None
+        is_recorded = self.has_kernel and graphs.can_record(cache.device)
+        self.recordings = graphs.recordings_of(model) if is_recorded else None
 
-    def steps(
-        self, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor
-    ) -> list[Drawn]:
+    def steps(self, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor) -> Drawn:
         """One step for each column of `uniform` [rows, steps]. Each takes the tokens that the one before has drawn."""
-        step = graphs.replaying(self._step, self.recorded_model, self.choice) if self.recorded_model else self._step
+        rows, step = len(tokens), self._step
+        if self.recordings:
+            step = functools.partial(self.recordings.replay, self._step, self.choice)
+            tokens, positions, gaps, page_table, uniform = map(
+                graphs.padded, (tokens, positions, gaps, page_table, uniform)
+            )
         drawn = []
         for ahead, numbers in enumerate(uniform.unbind(1)):
-            drawn.append(Drawn(*step(self.addresses, tokens, positions + ahead, gaps, page_table, numbers)))
-            tokens = drawn[-1].tokens
-        return drawn
+            drawn.append(step(self.addresses, tokens, positions + ahead, gaps, page_table, numbers))
+            tokens = drawn[-1][0]
+        return Drawn(*(torch.stack(column, dim=1)[:rows] for column in zip(*drawn, strict=True)))
 
     def _step(
         self, addresses: Tensor, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor
@@ -56,6 +61,33 @@ class Decoder:
         else:
             attend = decode_attention.in_pytorch(self.cache.memory, slots, self.heads)
         logits = self.model(tokens, positions, attend)  # [rows, vocab]
-        chosen, logp = sampler.draw(logits, uniform, *self.choice)
-        _, entropy, _ = self.softmax(logits, chosen, self.choice[0] or 1.0)
-        return Drawn(chosen, logp, entropy)
+        temperature, top_k, top_p = self.choice
+        if temperature and not top_k and top_p >= 1 and draw_kernel_works(logits.device, logits.dtype):
+            return draw_in_triton(logits, uniform, temperature)
+        return draw_in_pytorch(logits, uniform, *self.choice)
+
+
+def draw_in_pytorch(logits: Tensor, uniform: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Drawn:
+    chosen, logp = sampler.draw(logits, uniform, temperature, top_k, top_p)
+    softmax, _ = chunked_logits.fused_or(chunked_logits.softmax_forward, chunked_logits.softmax_backward, logits.device)
+    _, entropy, _ = softmax(logits, chosen, temperature or 1.0)
+    return Drawn(chosen, logp, entropy)
+
+
+def draw_in_triton(logits: Tensor, uniform: Tensor, temperature: float) -> Drawn:
+    from nanorl.kernels import draw
+
+    return Drawn(*draw.draw(logits, uniform, temperature))
+
+
+@functools.cache
+def draw_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
+    if not has_triton(device) or dtype == torch.float64:
+        return False
+    with falling_back("the Triton kernels for drawing tokens"):
+        logits = waves(3, 5000, device=device, dtype=dtype)
+        logits[:, ::500] += 12  # ten tokens take nearly everything, so that rounding cannot change the draw
+        inputs = (logits, torch.tensor([0.001, 0.5, 0.999], device=device), 0.7)
+        torch.testing.assert_close(draw_in_triton(*inputs), draw_in_pytorch(*inputs), atol=1e-4, rtol=1e-4)
+        return True
+    return False

@@ -1,7 +1,7 @@
 """model.py's norm, rotation and gate, with their gradients written by hand.
 
 Autograd makes a new tensor for every step of these formulas, and keeps many of them for the backward pass. Here they
-take fewer passes over memory, and keep only their inputs. On a GPU, a norm or a rotation is one Triton kernel.
+take fewer passes over memory, and keep only their inputs. On a GPU, each is one Triton kernel.
 """
 
 import functools
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from nanorl.engine.self_check import SMALL_WIDTH, falling_back, has_triton, waves
-from nanorl.model import MLP, Architecture, Attend, Attention, Norm, Transformer, precise
+from nanorl.model import MLP, Architecture, Attend, Attention, Block, Norm, Transformer, precise
 
 
 def applies_to(arch: Architecture) -> bool:
@@ -23,7 +23,7 @@ def applies_to(arch: Architecture) -> bool:
 
 def fuse(model: Transformer) -> None:
     """Change only how the layers compute. Their weights and their names stay."""
-    fused = {Norm: FusedNorm, Attention: FusedAttention, MLP: FusedMLP}
+    fused = {Norm: FusedNorm, Attention: FusedAttention, MLP: FusedMLP, Block: FusedBlock}
     for layer in model.modules():
         if type(layer) in fused:
             layer.__class__ = fused[type(layer)]
@@ -35,19 +35,49 @@ class FusedNorm(Norm):
 
 
 class FusedAttention(Attention):
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, onto: Tensor | None = None) -> Tensor:
         heads, kv_heads, _ = self.heads
         qk, v = self.qkv(x).view(len(x), sum(self.heads), -1).split([heads + kv_heads, kv_heads], dim=1)
         if isinstance(self.q_norm, Norm):
             q, k = qk.split([heads, kv_heads], dim=1)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
         q, k = _run(_Rotation, qk, cos, sin).split([heads, kv_heads], dim=1)
-        return self.out(attend(self.layer, q, k, v).flatten(1))
+        return _output(self.out, attend(self.layer, q, k, v).flatten(1), onto)
 
 
 class FusedMLP(MLP):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(_run(_Gate, self.up(x)))
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return _output(self.down, _run(_Gate, self.up(x)), onto)
+
+
+class FusedBlock(Block):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        if self.parallel_residual or not (x.is_cuda and torch.is_inference_mode_enabled()):
+            return super().forward(x, cos, sin, attend)
+        x = self.attention(self.attention_norm(x), cos, sin, attend, onto=x)
+        return self.mlp(self.mlp_norm(x), onto=x)
+
+
+def _output(layer: nn.Linear, x: Tensor, onto: Tensor | None) -> Tensor:
+    """While a GPU samples, the matrix product adds itself `onto` the residual stream, in place. That saves a kernel."""
+    if onto is None:
+        return layer(x)
+    if type(layer) is nn.Linear and layer.bias is None and adds_in_float32(x.device, x.dtype):
+        return torch.addmm(onto, x, layer.weight.T, out_dtype=torch.float32, out=onto)
+    return onto + layer(x)
+
+
+@functools.cache
+def adds_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    if dtype.itemsize != 2:
+        return False
+    with falling_back("matrix products with a float32 result"):
+        x, total = waves(16, 16, device=device, dtype=dtype), waves(16, 16, device=device)
+        expected = total + x @ x.T
+        torch.addmm(total, x, x.T, out_dtype=torch.float32, out=total)
+        torch.testing.assert_close(total, expected, atol=0.05, rtol=0)
+        return True
+    return False
 
 
 def _run(function: Any, *inputs: Any) -> Tensor:
@@ -90,21 +120,15 @@ class _Gate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor) -> Tensor:
         if ctx:
             ctx.save_for_backward(x)
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        return operations(x.device, x.dtype).gate_forward(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        (x,) = ctx.saved_tensors
-        d_x = torch.empty_like(x)
-        (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=d_up).mul_(d_y)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(d_y, up, out=d_gate), gate, grad_input=d_gate)
-        return d_x
+        return operations(d_y.device, d_y.dtype).gate_backward(d_y, *ctx.saved_tensors)
 
 
-# The plain PyTorch twins of kernels/norm_and_rope.py.
+# The plain PyTorch twins of kernels/norm_and_rope.py and kernels/gate.py.
 
 
 def norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -134,29 +158,46 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:  # 
     return turned.flatten(2).to(x.dtype)
 
 
+def gate_forward(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def gate_backward(d_y: Tensor, x: Tensor) -> Tensor:
+    d_x = torch.empty_like(x)
+    (gate, up), (d_gate, d_up) = x.chunk(2, dim=-1), d_x.chunk(2, dim=-1)
+    torch.ops.aten.silu.out(gate, out=d_up).mul_(d_y)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(d_y, up, out=d_gate), gate, grad_input=d_gate)
+    return d_x
+
+
 class Operations(NamedTuple):
     norm_forward: Callable[..., Any]
     norm_backward: Callable[..., Any]
     rotate: Callable[..., Any]
+    gate_forward: Callable[..., Any]
+    gate_backward: Callable[..., Any]
 
 
-TWINS = Operations(norm_forward, norm_backward, rotate)
+TWINS = Operations(norm_forward, norm_backward, rotate, gate_forward, gate_backward)
 
 
 @functools.cache
 def operations(device: torch.device, dtype: torch.dtype) -> Operations:
     """The Triton kernels where they apply and work, and otherwise their twins."""
     if has_triton(device) and dtype != torch.float64:
-        with falling_back("the Triton kernels for norms and RoPE"), torch.no_grad():
-            from nanorl.kernels import norm_and_rope
+        with falling_back("the Triton kernels for norms, RoPE and the gate"), torch.no_grad():
+            from nanorl.kernels import gate
+            from nanorl.kernels.norm_and_rope import norm_backward, norm_forward, rotate
 
-            kernels = Operations(norm_and_rope.norm_forward, norm_and_rope.norm_backward, norm_and_rope.rotate)
+            kernels = Operations(norm_forward, norm_backward, rotate, gate.gate_forward, gate.gate_backward)
             x, angles = waves(7, 3, 24, device=device, dtype=dtype), waves(7, 1, 12, device=device)
             results = []
             for each in (kernels, TWINS):
                 y, inverse_rms = each.norm_forward(x.float(), x[0, 0], 1e-5)
                 gradients = each.norm_backward(x.cos(), x.float(), x[0, 0], inverse_rms)
-                results.append([y, *gradients, each.rotate(x, angles.cos(), angles.sin(), -1.0)])
+                gated = each.gate_forward(x[0]), each.gate_backward(x[1, :, :12], x[0])
+                results.append([y, *gradients, *gated, each.rotate(x, angles.cos(), angles.sin(), -1.0)])
             torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
             return kernels
     return TWINS

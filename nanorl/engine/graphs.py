@@ -2,11 +2,12 @@
 
 So we record the step once for each number of rows, and then replay the recording. A recording holds the addresses of
 the weights. An update changes the weights in place, so a model's recordings serve for the whole run.
-With LoRA they serve for one batch, since each batch is sampled from a new merged copy.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,46 +20,46 @@ from nanorl.model import Transformer
 RUN_AHEAD = 16  # decode steps between two looks at a GPU's results
 _NAME = "CUDA graphs"
 _Function = Callable[..., Any]
+# Threads that sample from one model share its graphs' inputs and outputs. And torch records one graph at a time.
+_lock = threading.Lock()
 
 
-class _Recordings:
-    """None of this refers to the model, so it is freed with the model."""
+class Recordings:
+    """One model's graphs. None of this refers to the model, so it is freed with the model."""
 
     def __init__(self, made_with: Hashable) -> None:
         self.made_with = made_with
         self.replays: dict[Hashable, _Function | None] = {}
         self.pool: Any = None  # the memory that they share
 
+    def replay(self, step: _Function, settings: Hashable, *inputs: Tensor) -> Any:
+        """`step(*inputs)`. Besides those, the step may depend only on the model and the `settings`."""
+        key = (settings, *(x.shape for x in inputs))
+        with _lock:
+            if key not in self.replays:
+                self.replays[key] = record(step, inputs, self)
+            return (self.replays[key] or step)(*inputs)
 
-_recordings: weakref.WeakKeyDictionary[Transformer, _Recordings] = weakref.WeakKeyDictionary()
+
+_recordings: weakref.WeakKeyDictionary[Transformer, Recordings] = weakref.WeakKeyDictionary()
 
 
 def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def replaying(step: _Function, model: Transformer, settings: Hashable) -> _Function:
-    """`step(addresses, *inputs)`, where the first axis of each input is the rows.
-
-    Besides its arguments, the step may depend only on the model and the `settings`. A recording has fixed shapes, so
-    the rows are rounded up to one of a few counts. The extra rows are zeros, and use the cache's spare page.
-    """
+def recordings_of(model: Transformer) -> Recordings:
     weights = tuple((weight.data_ptr(), weight.dtype) for weight in model.parameters())
     adapters = tuple(getattr(layer, "enabled", None) for layer in model.modules())
-    if model not in _recordings or _recordings[model].made_with != (weights, adapters):
-        _recordings[model] = _Recordings((weights, adapters))
-    recordings = _recordings[model]
+    with _lock:
+        if model not in _recordings or _recordings[model].made_with != (weights, adapters):
+            _recordings[model] = Recordings((weights, adapters))
+        return _recordings[model]
 
-    def replayed_step(addresses: Tensor, *inputs: Tensor) -> list[Tensor]:
-        rows = len(inputs[0])
-        padded = [addresses, *(F.pad(x, (0, 0) * (x.ndim - 1) + (0, _round_up(rows) - rows)) for x in inputs)]
-        key = (settings, *(x.shape for x in padded))
-        if key not in recordings.replays:
-            recordings.replays[key] = record(step, padded, recordings)
-        outputs = (recordings.replays[key] or step)(*padded)
-        return [x[:rows].clone() for x in outputs]  # the next replay overwrites the outputs
 
-    return replayed_step
+def padded(x: Tensor) -> Tensor:  # [rows, ...]
+    """A recording has fixed shapes, so we round the rows up. The extra rows are zeros, and use the spare page."""
+    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, _round_up(len(x)) - len(x)))
 
 
 def _round_up(size: int) -> int:
@@ -67,7 +68,7 @@ def _round_up(size: int) -> int:
     return max(16, -(-size // unit) * unit)
 
 
-def record(step: _Function, example: Sequence[Tensor], recordings: _Recordings) -> _Function | None:
+def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -> _Function | None:
     """A decode step may be repeated: it writes the same keys and values to the same places."""
     if _NAME in self_check.failed:
         return None
@@ -80,15 +81,23 @@ def record(step: _Function, example: Sequence[Tensor], recordings: _Recordings) 
         for place, x in zip(inputs, given, strict=True):
             place.copy_(x)
         graph.replay()
-        return outputs
+        return [x.clone() for x in outputs]  # the next replay overwrites them
 
     # A failed recording leaves its own stream on, so the current one is put back afterwards.
     with self_check.falling_back(_NAME), torch.cuda.StreamContext(torch.cuda.current_stream()):
         # NCCL has threads of its own, which must not count as errors.
         with torch.cuda.graph(graph, pool=recordings.pool, capture_error_mode="thread_local"):
+            # Graphs would share one cuBLAS workspace, and freeing any of them frees it. So each gets its own.
+            torch._C._cuda_clearCublasWorkspaces()
             outputs = step(*inputs)
+            torch._C._cuda_clearCublasWorkspaces()
         # Not every row: a GPU adds up in no fixed order, and a number near an edge may land on the next token.
         agreeing = replay(*example)[1].isclose(expected, atol=0.05, equal_nan=True)
         assert (~agreeing).sum() <= len(agreeing) // 8, "a replay gave other log-probs"
         return replay
+    # After a failed recording, torch 2.11 frees no memory until we end it. Random numbers need one that succeeds.
+    with suppress(RuntimeError), torch.cuda.StreamContext(torch.cuda.current_stream()):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), recordings.pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            inputs[0].clone()
     return None

@@ -18,7 +18,8 @@ from nanorl.engine.decode_attention import PAGE, keys_and_values
 from nanorl.model import Transformer
 
 PREFILL_TOKENS = 8192  # in one pass, unless a single text is longer
-LOGIT_BYTES = 20  # drawing a token makes about five float32 copies of its logits
+LOGIT_BYTES = 20  # without the kernel, drawing a token makes about five float32 copies of its logits
+_KEY_COST = 1 / 8  # a pass copies its texts' earlier keys. Each takes at most this share of a new token's memory.
 _FREE_SHARE = 0.8  # of a GPU's free memory. The rest is for the prefill's activations.
 
 
@@ -82,6 +83,7 @@ class PagedCache:
         self.free = list(range(pages, 0, -1))
         self._users = [0] * (1 + pages)
         self._dirty = [0]
+        self.key_cost = _KEY_COST if self.device.type == "cuda" else 0  # only a GPU's cache takes the free memory
 
     def grow(self, text: Text, length: int) -> None:
         for _ in range(text.pages_short_of(length)):
@@ -113,13 +115,14 @@ class PagedCache:
             self.memory.index_fill_(2, torch.tensor(self._dirty, device=self.device), 0)
             self._dirty = []
         batch: list[Unread] = []
-        count = 0
+        count = 0.0
         for each in unread:
-            if batch and count + len(each.tokens) > PREFILL_TOKENS:
+            cost = len(each.tokens) + self.key_cost * each.text.length
+            if batch and count + cost > PREFILL_TOKENS:
                 self._read_together(batch)
                 batch, count = [], 0
             batch.append(each)
-            count += len(each.tokens)
+            count += cost
         if batch:
             self._read_together(batch)
 

@@ -52,6 +52,11 @@ def whole_weight(model: Transformer, name: str, dtype: torch.dtype, device: torc
     return layer.merged(weight, a, b).to(dtype)
 
 
+def keeps_merged_copy(device_type: str, weight_bytes: float) -> bool:
+    """With LoRA, a new copy for each batch needs new CUDA graphs. But the update needs the memory of a large one."""
+    return device_type == "cuda" and weight_bytes <= 3e9
+
+
 def has_adapters(model: Transformer) -> bool:
     return any(isinstance(layer, LoRALinear) for layer in model.modules())
 

@@ -163,8 +163,9 @@ class _Scheduler:
         tokens, positions, gaps = table.new_tensor([(f.newest_token, f.text.length, f.text.gap) for f in flights]).T
         uniform = torch.tensor([flight.uniform(count) for flight in flights], device=table.device)
         drawn = self.decoder.steps(tokens, positions, gaps, table, uniform)
-        columns = [torch.stack(column, dim=1).tolist() for column in zip(*drawn, strict=True)]  # [rows, count] each
-        for flight, *results in zip(flights, *columns, strict=True):
+        for flight in flights:  # while a GPU is busy, make the random numbers for the next round
+            flight.uniform(2 * count)
+        for flight, *results in zip(flights, *(each.tolist() for each in drawn), strict=True):  # [rows, count] each
             self._record(flight, *results)
 
     def _record(self, flight: _Flight, tokens: list[int], logps: list[float], entropies: list[float]) -> None:

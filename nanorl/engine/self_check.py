@@ -26,7 +26,7 @@ def waves(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32)
 
 
 @contextmanager
-def falling_back(name: str) -> Iterator[None]:
+def falling_back(name: str, advice: str = "") -> Iterator[None]:
     """An error in the block becomes a warning, and the code after the block runs."""
     try:
         yield
@@ -34,5 +34,5 @@ def falling_back(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # a missing package or compiler, old hardware or a wrong result: all have one remedy
         reason = str(error).strip().partition("\n")[0]
-        warn(f"{name} are not usable here ({type(error).__name__}: {reason}). Using plain PyTorch.")
+        warn(f"{name} are not usable here ({type(error).__name__}: {reason}). Using plain PyTorch. {advice}".strip())
         failed.add(name)

@@ -12,39 +12,14 @@ from torch import Tensor
 
 BUSY_PROGRAMS = 512  # about enough to fill a large GPU
 MAX_SPLITS = 16
-
-
-@triton.jit
-def store_kernel(
-    k: tl.tensor,
-    v: tl.tensor,
-    addresses: tl.tensor,
-    page_table: tl.tensor,
-    newest: tl.tensor,
-    k_stride: int,
-    v_stride: int,
-    table_stride: int,
-    PAGE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    FEATURES: tl.constexpr,
-) -> None:
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    keys = tl.load(addresses).to(tl.pointer_type(k.dtype.element_ty))
-    values = tl.load(addresses + 1).to(tl.pointer_type(k.dtype.element_ty))
-    slot = tl.load(newest + row)
-    page = tl.load(page_table + row * table_stride + slot // PAGE)
-    block = (page * tl.num_programs(1) + kv_head) * (PAGE * HEAD_DIM)
-    feature = tl.arange(0, FEATURES)
-    is_real = feature < HEAD_DIM
-    new_key = tl.load(k + row * k_stride + kv_head * HEAD_DIM + feature, mask=is_real)
-    new_value = tl.load(v + row * v_stride + kv_head * HEAD_DIM + feature, mask=is_real)
-    tl.store(keys + block + feature * PAGE + slot % PAGE, new_key, mask=is_real)
-    tl.store(values + block + slot % PAGE * HEAD_DIM + feature, new_value, mask=is_real)
+OPTIONS = {"num_warps": 2, "num_stages": 5}  # tuned on an H100. The stages load pages ahead of their use.
 
 
 @triton.jit
 def attend_kernel(
     q: tl.tensor,
+    new_k: tl.tensor,
+    new_v: tl.tensor,
     addresses: tl.tensor,
     page_table: tl.tensor,
     first: tl.tensor,
@@ -52,6 +27,8 @@ def attend_kernel(
     out: tl.tensor,
     log_z: tl.tensor,
     q_stride: int,
+    k_stride: int,
+    v_stride: int,
     table_stride: int,
     scale: float,
     PAGE: tl.constexpr,
@@ -65,18 +42,26 @@ def attend_kernel(
     # The compiler cannot see that these addresses are aligned, and would read one number at a time.
     keys = tl.multiple_of(tl.load(addresses).to(tl.pointer_type(q.dtype.element_ty)), 16)
     values = tl.multiple_of(tl.load(addresses + 1).to(tl.pointer_type(q.dtype.element_ty)), 16)
-    first_slot, newest_slot = tl.load(first + row), tl.load(newest + row)
+    first_slot, newest_slot = tl.load(first + row).to(tl.int32), tl.load(newest + row).to(tl.int32)
     query, feature, offset = tl.arange(0, QUERIES), tl.arange(0, FEATURES), tl.arange(0, PAGE)
     head = kv_head * GROUP + query
     is_feature = feature < HEAD_DIM
     is_real = (query < GROUP)[:, None] & is_feature[None, :]
     queries = tl.load(q + row * q_stride + head[:, None] * HEAD_DIM + feature[None, :], mask=is_real, other=0.0)
 
+    newest_column = newest_slot // PAGE
+    if newest_column % splits == split:  # the program that will read the new key and value stores them
+        block = (tl.load(page_table + row * table_stride + newest_column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
+        key = tl.load(new_k + row * k_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
+        value = tl.load(new_v + row * v_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
+        tl.store(keys + block + feature * PAGE + newest_slot % PAGE, key, mask=is_feature)
+        tl.store(values + block + newest_slot % PAGE * HEAD_DIM + feature, value, mask=is_feature)
+    tl.debug_barrier()  # other threads of this program read what these have written
+
     top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a split without pages never computes inf - inf
     total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, FEATURES), tl.float32)
-    column = split
-    while column * PAGE <= newest_slot:
+    for column in range(split, newest_column + 1, splits):
         block = (tl.load(page_table + row * table_stride + column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
         k = tl.load(keys + block + feature[:, None] * PAGE + offset[None, :], mask=is_feature[:, None], other=0.0)
         v = tl.load(values + block + offset[:, None] * HEAD_DIM + feature[None, :], mask=is_feature[None, :], other=0.0)
@@ -89,12 +74,30 @@ def attend_kernel(
         total = rescale * total + tl.sum(p, 1)
         weighted = rescale[:, None] * weighted + tl.dot(p.to(v.dtype), v, input_precision="ieee")
         top = new_top
-        column += splits
 
     total = tl.where(total == 0, 1.0, total)  # a split without pages gives 0, and its log Z of -1e30 gives it no share
     place = (row * kv_heads * GROUP + head) * splits + split
     tl.store(out + place[:, None] * HEAD_DIM + feature[None, :], weighted / total[:, None], mask=is_real)
     tl.store(log_z + place, top + tl.log(total), mask=query < GROUP)
+
+
+@triton.jit
+def merge_kernel(
+    parts: tl.tensor,
+    log_z: tl.tensor,
+    out: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    FEATURES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """For one row and head, each split counts by its share of the softmax."""
+    head, feature = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES)
+    place = head * SPLITS + tl.arange(0, SPLITS)
+    each_log_z = tl.load(log_z + place)
+    share = tl.exp(each_log_z - tl.max(each_log_z, 0))
+    part = tl.load(parts + place[:, None] * HEAD_DIM + feature[None, :], mask=feature[None, :] < HEAD_DIM, other=0.0)
+    merged = tl.sum(share[:, None] * part, 0) / tl.sum(share, 0)
+    tl.store(out + head * HEAD_DIM + feature, merged, mask=feature < HEAD_DIM)
 
 
 def attend(
@@ -111,20 +114,15 @@ def attend(
     q, k, v = (x if x[0].is_contiguous() else x.contiguous() for x in (q, k, v))
     page_table, first, newest = page_table.contiguous(), first.contiguous(), newest.contiguous()
     columns, group = page_table.shape[1], heads // kv_heads
-    sizes = (page_size, head_dim, block_size(head_dim))
-    store_kernel[rows, kv_heads](k, v, addresses, page_table, newest, k.stride(0), v.stride(0), columns, *sizes)
-
-    splits = max(1, min(MAX_SPLITS, columns, BUSY_PROGRAMS // (rows * kv_heads)))
-    out = q.new_empty(rows, heads, splits, head_dim, dtype=torch.float32)
+    features = max(16, triton.next_power_of_2(head_dim))  # tl.dot adds up at least 16 products
+    splits = triton.next_power_of_2(max(1, min(MAX_SPLITS, columns, BUSY_PROGRAMS // (rows * kv_heads))))
+    out = q.new_empty(q.shape)
+    parts = q.new_empty(rows, heads, splits, head_dim, dtype=torch.float32) if splits > 1 else out
     log_z = q.new_empty(rows, heads, splits, dtype=torch.float32)
-    tensors = (q, addresses, page_table, first, newest, out, log_z)
-    attend_kernel[rows, kv_heads, splits](
-        *tensors, q.stride(0), columns, head_dim**-0.5, *sizes, group, block_size(group)
-    )
-    if splits == 1:
-        return out[:, :, 0].to(q.dtype)
-    return (out * log_z.softmax(-1)[..., None]).sum(2).to(q.dtype)  # each split counts by its share of the softmax
-
-
-def block_size(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))  # tl.dot needs at least 16 along each axis
+    tensors = (q, k, v, addresses, page_table, first, newest, parts, log_z)
+    strides = (q.stride(0), k.stride(0), v.stride(0), columns)
+    sizes = (page_size, head_dim, features, group, triton.next_power_of_2(group))
+    attend_kernel[rows, kv_heads, splits](*tensors, *strides, head_dim**-0.5, *sizes, **OPTIONS)
+    if splits > 1:
+        merge_kernel[(rows * heads,)](parts, log_z, out, head_dim, features, splits, num_warps=1)
+    return out

@@ -13,6 +13,7 @@ from nanorl.engine import parallel
 from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.engine.packed_weights import packs
 from nanorl.engine.paged_cache import LOGIT_BYTES, PREFILL_TOKENS
+from nanorl.engine.placement import keeps_merged_copy
 from nanorl.lora import LoRA, add_adapters
 from nanorl.model import Architecture, Transformer
 from nanorl.pretrained.folder import SHARD_BYTES
@@ -127,7 +128,8 @@ def estimate(
     optimizer = learners * 12 * trained / ranks
     gradients = 4 * trained / ranks  # the policy's are freed before the critic has any
     frozen = lora * learners * itemsize * count / ranks
-    rounded_copies = 0 if lora else 1 if sharded else learners * (itemsize < 4)
+    merges_anew = lora and not keeps_merged_copy(device, itemsize * count)
+    rounded_copies = (not merges_anew) if lora else 1 if sharded else learners * (itemsize < 4)
     reference = bool(config.kl_coef or algorithm.reference) * (not lora) * itemsize * count / ranks
     optimizer_here, reference_here = not (gpu and config.offload_optimizer), not (gpu and config.offload_reference)
     held = {
@@ -144,15 +146,17 @@ def estimate(
     held_out = math.ceil((eval_problems or config.eval_problems) / ranks)
     flying = min(sampler_rows, max(prompts * group, held_out * config.eval_samples))
     prefilled = min(min(flying, max(prompts, held_out)) * prompt, max(prompt, PREFILL_TOKENS))
+    if gpu:  # it also reads observations, and the rows that had to give their pages back
+        prefilled = max(prompt, min(flying * (prompt + config.max_new_tokens), PREFILL_TOKENS))
     # A GPU's cache takes what is free. It needs no more than one whole row.
     cache = (1 if gpu else flying) * _cache_row(arch, prompt + config.max_new_tokens, itemsize, gpu)
     sampler_logits = flying * LOGIT_BYTES * arch.vocab * (algorithm.source != "pairs")
     sampling = cache + prefilled * _layer_activations(arch, itemsize)
-    if gpu and not lora:  # with LoRA, the graphs are freed with the merged copy
+    if gpu and not merges_anew:  # the graphs are freed with their copy of the model
         held["logits in the sampler's CUDA graphs"] = sampler_logits
     else:
         sampling += sampler_logits
-    merged_and_packed = (lora + (device == "cpu" and packs(arch.width, itemsize * count))) * itemsize * count
+    merged_and_packed = (merges_anew + (device == "cpu" and packs(arch.width, itemsize * count))) * itemsize * count
 
     # Short prompts can take more memory than long ones: more rows fit, and less of each row is shared.
     lengths = (prompt, shortest_prompt or prompt)
