@@ -7,18 +7,29 @@ import argparse
 import contextlib
 import functools
 import io
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from unittest import SkipTest, mock
 
 import torch
 
 import nanorl
-from nanorl.engine import attention, chunked_logits, decode_attention, fused_layers, graphs, paged_cache, self_check
+from nanorl.engine import (
+    attention,
+    chunked_logits,
+    decode_attention,
+    decoder,
+    fused_layers,
+    graphs,
+    paged_cache,
+    self_check,
+)
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
@@ -37,7 +48,6 @@ from tests.support import (
     run,
     torchrun,
     train,
-    write_rows,
 )
 
 # Small, but with heads of 64 like a real model's, and wide enough to take every fast path.
@@ -45,6 +55,7 @@ SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4,
 KINDS = {"llama": {}, "qwen2": {}, "qwen3": {"head_dim": 128}, "gpt_neox": {"num_key_value_heads": None}}
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}  # of a log-prob, and of the gradient
 TWINS = (chunked_logits.softmax_forward, chunked_logits.softmax_backward)
+MOST_WORKERS = 6  # each takes about 1 GB of the card
 
 
 class Checks:
@@ -58,17 +69,29 @@ class Checks:
         if self.gpu and hardware.fast_at_bf16(self.device):  # a T4 has no bf16, and nor has Triton's interpreter
             self.dtypes.append(torch.bfloat16)
         self.half = self.dtypes[-1]
+        self.speed = Speed(self.device, self.half, scratch)
 
     def all(self):
+        """The slowest come first, so that the others run beside them."""
         partial = functools.partial
+        yield "the default run learns", self.default_run
+        yield "FSDP, every device", partial(self.sharded, "plain", offload=False)
+        yield "FSDP, offloaded", partial(self.sharded, "offloaded", offload=True)
+        yield "FSDP, offloaded, with LoRA", partial(self.sharded, "lora", offload=True, lora_rank=2)
+        yield "float32 products in TF32", self.tf32
         for dtype in self.dtypes:
             yield f"the fast paths are taken, {dtype}", partial(self.fast_paths, dtype)
             yield f"log-softmax kernels, {dtype}", partial(self.kernels, dtype, rows=5)
+            yield f"drawing kernels, {dtype}", partial(self.drawing, dtype)
         yield "log-softmax kernels, 64-bit offsets", partial(self.kernels, self.half, rows=14_200 if self.gpu else 6)
         for kind in KINDS:
             for dtype in self.dtypes:
                 yield f"parity with the CPU, {kind}, {dtype}", partial(self.parity, kind, dtype)
         yield "CUDA graphs against eager decoding", self.graphs
+        yield "two threads that sample from one model", self.threads
+        yield "CUDA graphs share no memory between models", self.freed_graphs
+        yield "CUDA graphs that cannot be recorded", self.failed_graphs
+        yield "CUDA graphs with LoRA, across updates", self.lora_graphs
         yield "sampling with a full cache", self.full_cache
         for algo in (*RL_ALGORITHMS, "sft", "rejection"):
             yield f"training in {self.half}, {algo}", partial(self.training, algo, algo=algo)
@@ -78,23 +101,22 @@ class Checks:
         yield "training on pairs, with DPO", partial(self.on_pairs, "dpo")
         yield "training a reward model, and PPO against it", self.rlhf
         yield "training by distillation", self.distillation
-        yield "float32 products in TF32", self.tf32
         yield "loading and sampling from Python", self.from_python
-        yield "the default run learns", self.default_run
-        yield "FSDP, every device", partial(self.sharded, "plain", offload=False)
-        yield "FSDP, offloaded", partial(self.sharded, "offloaded", offload=True)
-        yield "FSDP, offloaded, with LoRA", partial(self.sharded, "lora", offload=True, lora_rank=2)
-        speed = Speed(self.device, self.half, self.scratch)
+
+    def benchmarks(self):
+        speed = self.speed
         yield "speed of the log-softmax kernels", speed.kernels
-        yield "a GRPO step of Llama-3.2-1B's shape", speed.step
-        yield "its sampling, against transformers", speed.sampling
+        yield "speed of sampling, against transformers", speed.sampling
+        yield "speed of a step of Llama-3.2-1B's shape", speed.llama_step
+        yield "speed of a step of the speedrun", speed.speedrun
 
     def fast_paths(self, dtype):
         """Each has compared itself with plain PyTorch."""
         arch = Pretrained(self.models["llama"]).arch
         assert chunked_logits.fused_or(*TWINS, self.device) != TWINS
-        assert decode_attention.kernel_works(arch, self.device, dtype)
+        assert decode_attention.kernel_works(arch, self.device, dtype) and decoder.draw_kernel_works(self.device, dtype)
         assert fused_layers.applies_to(arch) and fused_layers.operations(self.device, dtype) is not fused_layers.TWINS
+        assert not self.gpu or dtype == torch.float32 or fused_layers.adds_in_float32(self.device, dtype)
         has_flash = attention.flash_works(self.device, dtype, arch.head_dim)
         return f"Triton {sys.modules['triton'].__version__}, and " + ("FlashAttention" if has_flash else "buckets")
 
@@ -107,11 +129,25 @@ class Checks:
         torch.testing.assert_close(ours, list(twin), atol=2e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
         return f"{rows:,} x {logits.shape[1]:,}"
 
+    def drawing(self, dtype):
+        """Each uniform number must lie between its token's edges, which are computed in float64."""
+        rows, vocab = (500, QWEN_VOCAB) if self.gpu else (3, 5000)
+        logits = torch.randn(rows, vocab, device=self.device, dtype=dtype).mul_(3)
+        logits[:, :4100] = logits[:, -9:] = -torch.inf
+        uniform = torch.linspace(-0.1, 1.1, rows, device=self.device).clamp(1e-30, 1)  # rounding matters at the ends
+        tokens, logp, entropy = decoder.draw_in_triton(logits, uniform, 0.7)
+        exact = torch.distributions.Categorical(logits=logits.double() / 0.7)
+        expected = (exact.log_prob(tokens).float(), exact.entropy().float())
+        torch.testing.assert_close((logp, entropy), expected, atol=1e-4, rtol=0)
+        edge = exact.probs.cumsum(-1).gather(-1, tokens[:, None])[:, 0]
+        assert logp.isfinite().all() and (uniform < edge + 1e-5).all() and (uniform > edge - logp.exp() - 1e-5).all()
+        return f"{rows:,} x {vocab:,}"
+
     def sample(self, net, **settings):
         """Prompts within one page of the cache and beyond it, and completions of many lengths."""
         prompts = [[5], [9, 8, 7, 6], list(range(1, 200 if self.gpu else 40))]
         sizes = {"max_new_tokens": 70, "samples": 20} if self.gpu else {"max_new_tokens": 3, "samples": 2}
-        return generate(net, prompts, range(3), stop_ids=range(0, 257, 32), **sizes | settings)
+        return generate(net, prompts, range(3), **{"stop_ids": range(0, 257, 32)} | sizes | settings)
 
     def parity(self, kind, dtype):
         source = Pretrained(self.models[kind])
@@ -126,25 +162,75 @@ class Checks:
 
     def graphs(self):
         """A recording must still be right when the weights have changed and the cache lies somewhere else."""
-        if not self.gpu:
-            raise SkipTest("only CUDA has them")
-        net, eager_net = (Pretrained(self.models["llama"]).load(device=self.device) for _ in range(2))
+        net, eager_net = self.recorded_model(), self.recorded_model()
         with mock.patch.object(graphs, "record", return_value=None):
             self.sample(eager_net, max_rows=50)
             eager_net.norm.weight.detach().mul_(1.5)
-            began = time.perf_counter()
             eager = self.sample(eager_net, max_rows=50)
-            eager_seconds = time.perf_counter() - began
         with mock.patch.object(decode_attention, "addresses_of", wraps=decode_attention.addresses_of) as spy:
             self.sample(net, max_rows=50)
         with torch.inference_mode():  # the spy keeps the first cache alive, so the second must lie elsewhere
             spy.call_args.args[0].fill_(torch.nan)
-        assert any(graphs._recordings[net].replays.values())
+        assert any(graphs.recordings_of(net).replays.values())
         net.norm.weight.detach().mul_(1.5)
-        began = time.perf_counter()
-        replayed = self.sample(net, max_rows=50)
-        speedup = eager_seconds / (time.perf_counter() - began)
-        return f"{same_rows(replayed, eager)}, {speedup:.2g} times as fast"
+        return same_rows(self.sample(net, max_rows=50), eager)
+
+    def recorded_model(self):
+        if not self.gpu:
+            raise SkipTest("only CUDA has graphs")
+        return Pretrained(self.models["llama"]).load(device=self.device)
+
+    def threads(self):
+        """As when a tool asks a judge. The threads start before any graph is recorded."""
+        net = self.recorded_model()
+
+        def episodes(seed):
+            return generate(net, [[seed + 1] * 5], [seed], max_new_tokens=200, stop_ids=(), samples=8)
+
+        with ThreadPoolExecutor(2) as threads:
+            together = [episode for each in threads.map(episodes, range(8)) for episode in each]
+        return same_rows(together, [episode for seed in range(8) for episode in episodes(seed)])
+
+    def freed_graphs(self):
+        """If anything of the first model's pool outlives it, the second model's graphs may be using that."""
+        first, second = self.recorded_model(), self.recorded_model()
+        expected = self.sample(first)
+        self.sample(second)
+        pool = graphs.recordings_of(first).pool
+        assert pool in {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+        del first
+        torch.cuda.empty_cache()
+        assert pool not in {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()}
+        return same_rows(self.sample(second), expected)
+
+    def failed_graphs(self):
+        net, expected = self.recorded_model(), self.sample(self.recorded_model())
+        net.norm.register_forward_hook(lambda layer, inputs, y: y * bool(y.any()))  # a graph cannot wait for a value
+        with mock.patch.object(self_check, "failed", set()):
+            eager = self.sample(net)
+            assert self_check.failed == {"CUDA graphs"}
+        torch.cuda.empty_cache()
+        reserved = torch.cuda.memory_reserved()
+        torch.rand(2**26, device=self.device)
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() <= reserved
+        return f"{same_rows(eager, expected)}, and torch still works"
+
+    def lora_graphs(self):
+        if not self.gpu:
+            raise SkipTest("only CUDA has graphs")
+        policy = nanorl.load(self.models["llama"], device="cuda")
+        learner = policy.learner(lr=1e-3, lora=nanorl.LoRA(2))
+        before = self.sample(learner.unsharded(), stop_ids=())
+        loss = token_logprobs(learner.model, Rollouts.of(before, self.device))[0].sum()
+        learner.backward(loss)
+        learner.step(loss)
+        with mock.patch.object(graphs, "record", side_effect=AssertionError("a graph was recorded again")):
+            after = self.sample(learner.unsharded(), stop_ids=())
+        batch = Rollouts.of(after, self.device)
+        torch.testing.assert_close(token_logprobs(learner.model, batch)[0], batch.sampler_logp, atol=1e-3, rtol=0)
+        assert [e.completion for e in after] != [e.completion for e in before]
+        return "recorded once, and they follow the adapters"
 
     def full_cache(self):
         net, allocated = Pretrained(self.models["llama"]).load(device=self.device), paged_cache.allocated
@@ -167,7 +253,8 @@ class Checks:
         out = self.scratch / f"training-{name}"
         usual = {"dtype": str(self.half).removeprefix("torch."), "entropy_coef": 0.01, "max_new_tokens": 4, "lr": 1e-5}
         train(out=out, **self.settings(steps=1, **usual | changes))
-        last = metrics(resume(out, steps=2))[-1]
+        rows = {"data": changes["data"]} if "data" in changes else {}  # a run does not save rows from Python
+        last = metrics(resume(out, steps=2, **rows))[-1]
         assert last["grad_norm"] > 0 and last.get("gap/max", 0) < 0.2, last
         return "saved and resumed"
 
@@ -177,9 +264,8 @@ class Checks:
 
     def on_pairs(self, algo):
         pairs = [{"prompt": f"{number}=", "chosen": "aei", "rejected": "bcd"} for number in range(20)]
-        data = write_rows(self.scratch / "pairs.jsonl", pairs)
         unused = {"kl_coef": 0.0, "entropy_coef": 0.0, "reward": ()}
-        return self.training(algo, algo=algo, data=data, max_new_tokens=8, **unused)
+        return self.training(algo, algo=algo, data=pairs, max_new_tokens=8, **unused)
 
     def rlhf(self):
         self.on_pairs("reward")
@@ -243,18 +329,43 @@ def same_rows(ours, expected):
     return f"{same} of {len(ours)} rows have the same tokens"
 
 
-def outcome(check):
-    """A verdict, a few words, and the details of a failure. A fast path that falls back is a failure."""
-    said, failed_before = io.StringIO(), set(self_check.failed)
+def outcome(title, check):
+    """A row of the table, and the details of a failure. A fast path that falls back is a failure."""
+    said, failed_before, began, details = io.StringIO(), set(self_check.failed), time.perf_counter(), ""
     try:
         with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
-            words = check()
+            verdict, words = "ok", check()
         assert self_check.failed == failed_before, f"fell back: {self_check.failed - failed_before}"
-        return "ok", words, ""
+        torch.cuda.empty_cache()
     except SkipTest as reason:
-        return "skipped", str(reason), ""
+        verdict, words = "skipped", str(reason)
     except Exception as error:
-        return "FAILED", type(error).__name__, said.getvalue()[-2000:] + traceback.format_exc()
+        verdict, words = "FAILED", type(error).__name__
+        details = f"\n{said.getvalue()[-2000:]}{traceback.format_exc()}"
+    return f"{title:48}{verdict:8}{time.perf_counter() - began:4.0f} s  {words}", details
+
+
+def outcome_in_a_worker(title, device_name):
+    os.environ["OMP_NUM_THREADS"] = "2"
+    torch.set_num_threads(2)
+    chunked_logits.CHUNK_LOGITS = 0  # so that small models use the kernels too
+    with tempfile.TemporaryDirectory() as scratch:
+        return outcome(title, dict(Checks(device_name, Path(scratch)).all())[title])
+
+
+def outcomes(checks, only):
+    """The checks mostly wait for Python, so several run at once. Then each benchmark has the machine to itself."""
+    count = max(1, min(MOST_WORKERS, os.cpu_count() // 2))
+    titles = [title for title, _ in checks.all() if only in title]
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
+        running = [workers.submit(outcome_in_a_worker, title, checks.device.type) for title in titles]
+        if not only:
+            workers.submit(checks.speed.make_models)
+        for done in as_completed(running):
+            yield done.result()
+    for title, benchmark in checks.benchmarks():
+        if only in title:
+            yield outcome(title, benchmark)
 
 
 def main():
@@ -268,17 +379,12 @@ def main():
     device = torch.device(given.device)
     name = torch.cuda.get_device_name() if device.type == "cuda" else "a rehearsal on the CPU"
     print(f"{name}, torch {torch.__version__}, bf16 {'is' if hardware.fast_at_bf16(device) else 'is not'} native")
-    failures = []
-    chunked_logits.CHUNK_LOGITS = 0  # so that small models use the kernels too
+    any_failed = False
     with tempfile.TemporaryDirectory() as scratch:
-        for title, check in Checks(given.device, Path(scratch)).all():
-            if given.only in title:
-                began = time.perf_counter()
-                verdict, words, details = outcome(check)
-                failures += [f"\n{title}:\n{details}"] if details else []
-                torch.cuda.empty_cache()
-                print(f"{title:48}{verdict:8}{time.perf_counter() - began:4.0f} s  {words}", flush=True)
-    sys.exit("".join(failures) or 0)
+        for row, details in outcomes(Checks(given.device, Path(scratch)), given.only):
+            print(row + details, flush=True)
+            any_failed |= bool(details)
+    sys.exit("Some checks FAILED." if any_failed else 0)
 
 
 if __name__ == "__main__":

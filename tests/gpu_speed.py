@@ -1,22 +1,34 @@
 """The benchmarks at the end of `make gpu-check`. Each returns a few words for its table."""
 
-import functools
 import importlib.util
 import json
 import statistics
+import subprocess
 import sys
 import time
+import tomllib
 from unittest import SkipTest
 
 import torch
 
+import nanorl
 from nanorl.engine import chunked_logits
 from nanorl.pretrained import Pretrained
-from nanorl.run import hardware, run_folder
+from nanorl.run import hardware
 from nanorl.sampler import generate
-from tests.support import QUICK, flags, random_model, run, write_rows
+from tests.support import QUICK, ROOT, random_model
 
 QWEN_VOCAB = 151_936
+QWEN_0_5B = {  # the shape of Qwen2.5-0.5B
+    "model_type": "qwen2",
+    "vocab_size": QWEN_VOCAB,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 LLAMA_1B = {  # the shape of Llama-3.2-1B
     "vocab_size": 128_256,
     "hidden_size": 2048,
@@ -27,8 +39,17 @@ LLAMA_1B = {  # the shape of Llama-3.2-1B
     "tie_word_embeddings": True,
 }
 PROMPT, MEAN_RESPONSE, LONGEST_RESPONSE, GROUP = 107, 183, 1024, 5  # as in verl's public run
-# The step takes the first of these that fits the card, by --dry-run's estimate.
-WAYS_TO_FIT = [{}, {"lora_rank": 8}, {"lora_rank": 8, "activation_checkpointing": True, "sampler_rows": 32}]
+SPEEDRUN_EOS = 356  # if one token in this many ends a completion of at most 512, the mean length is 272
+WARM_UP = 2  # these steps compile kernels and record graphs, so they are not counted
+FOR_A_SMALL_CARD = {"lora_rank": 8, "activation_checkpointing": True}
+TRAIN = "import json, sys, nanorl; nanorl.train(nanorl.Config(**json.loads(sys.argv[1])))"
+
+
+def recipe(name):
+    """Its settings for a step. Its model, data and evaluation would need downloads."""
+    table = tomllib.loads((ROOT / "nanorl" / "recipes" / f"{name}.toml").read_text(encoding="utf-8"))
+    unused = ("model", "task", "steps", "eval-", "save-")
+    return {key.replace("-", "_"): value for key, value in table.items() if not key.startswith(unused)}
 
 
 def both_passes(forward, backward, logits):
@@ -41,15 +62,28 @@ class Speed:
     def __init__(self, device, dtype, scratch):
         self.device, self.gpu, self.dtype, self.scratch = device, device.type == "cuda", dtype, scratch
         self.limit = LONGEST_RESPONSE if self.gpu else 3
+        self.is_small = self.gpu and hardware.capacity(device) < 70e9
         # On a large card, one GPU's share of the gsm8k-llama-1b recipe.
-        self.prompts = 1 if not self.gpu else 128 if hardware.capacity(device) > 70e9 else 32
+        self.prompts = 1 if not self.gpu else 32 if self.is_small else 128
 
-    @functools.cached_property
-    def model(self):
-        """It draws tokens nearly uniformly, and one in 183 is an EOS token. So the lengths have a geometric tail."""
-        shape = LLAMA_1B if self.gpu else {"vocab_size": 2000}
-        stop_ids = list(range(257, shape["vocab_size"], MEAN_RESPONSE))
-        return random_model(self.scratch / "large", weight_std=0.02, **shape, eos_token_id=stop_ids)
+    def random_model(self, name, shape, eos_every):
+        """It draws tokens nearly uniformly, and some of them are EOS tokens. So the lengths have a geometric tail."""
+        if (self.scratch / name).exists():
+            return self.scratch / name
+        shape = shape if self.gpu else {"vocab_size": 2000}
+        stop_ids = list(range(257, shape["vocab_size"], eos_every))
+        return random_model(self.scratch / name, weight_std=0.02, **shape, eos_token_id=stop_ids)
+
+    def llama(self):
+        return self.random_model("large-llama", LLAMA_1B, MEAN_RESPONSE)
+
+    def qwen(self):
+        return self.random_model("large-qwen", QWEN_0_5B, SPEEDRUN_EOS)
+
+    def make_models(self):
+        """That is slow, so it is done beside the checks."""
+        self.llama()
+        self.qwen()
 
     def kernels(self):
         shape = (880, QWEN_VOCAB) if self.gpu else (2, 5000)  # a chunk
@@ -70,38 +104,56 @@ class Speed:
         rates = zip(*[[rate(passes) for passes in ways.values()] for _ in range(8)][1:], strict=True)
         return "GB/s: " + ", ".join(f"{n} {statistics.median(r):.4g}" for n, r in zip(ways, rates, strict=True))
 
-    def step(self):
-        """The third step of a run. That has a process of its own, so that the peak memory is its own."""
-        data = write_rows(self.scratch / "rows.jsonl", [{"prompt": f"{row:0{PROMPT}}"} for row in range(500)])
-        settings = QUICK | {"model": self.model, "data": data, "out": self.scratch / "speed", "save_every": 0}
-        settings |= {"device": self.device.type, "dtype": str(self.dtype).removeprefix("torch."), "eval_problems": 1}
-        settings |= {"prompts_per_step": self.prompts, "group_size": GROUP, "max_new_tokens": self.limit}
-        settings |= {"lr": 1e-6, "kl_coef": 0.001, "mini_batches": min(4, self.prompts)}
-        for changes in WAYS_TO_FIT:
-            command = [sys.executable, "train.py", *flags(**settings, **changes)]
-            estimate = run(*command, "--dry-run").stdout
-            if "will not fit" not in estimate:
-                break
-        else:
-            raise SkipTest("it does not fit this machine, even with LoRA")
-        warned = run(*command, timeout=1800).stderr
-        assert "not usable here" not in warned, warned
-        last = list(run_folder.read_log(settings["out"] / "metrics.jsonl"))[-1]
-        shown = [name for name in last if name.startswith(("speed/", "time/")) or name == "length"]
-        figures = {name: round(last[name], 2) for name in shown}
-        words = [f"{self.prompts} prompts", *flags(**changes), json.dumps(figures)]
-        needed = estimate.partition("about ")[2].partition(" of")[0]
-        return f"{' '.join(words)}; estimated {needed}; on an H100 the goal is 13,000 tokens/s and an MFU of 0.35"
+    def speedrun(self):
+        return self.median_step(self.qwen(), recipe("gsm8k-speedrun"), steps=7)
+
+    def llama_step(self):
+        return self.median_step(self.llama(), recipe("gsm8k-llama-1b") | {"prompts_per_step": self.prompts}, steps=3)
+
+    def median_step(self, model, settings, steps):
+        if not self.gpu:
+            settings, steps = settings | {"prompts_per_step": 1, "group_size": 2, "mini_batches": 1}, 1
+            settings["max_new_tokens"] = self.limit
+        rows, with_logs = self.timed_steps(model, settings | (FOR_A_SMALL_CARD if self.is_small else {}), steps)
+        names = [name for name in rows[0] if name.startswith(("time/", "speed/")) or name == "length"]
+        figures = [f"{name} {statistics.median(row[name] for row in rows):,.2f}" for name in names]
+        seconds = [row["time/step"] for row in rows]
+        spread = f"{steps} steps of {min(seconds):.2f} to {max(seconds):.2f} s, or {with_logs:.2f} s with logging"
+        title = f"{settings['prompts_per_step']} prompts{', with LoRA' * self.is_small}, {spread}. The medians:"
+        return "\n    ".join([title, *figures])
+
+    def timed_steps(self, model, settings, steps):
+        """The metrics of a real run, and the mean seconds from one step's log to the next.
+
+        The run has its own process, so that the peak memory is its own. It is ended before it saves anything.
+        """
+        out, log = model.with_name(f"{model.name}-run"), model.with_name(f"{model.name}.log")
+        data = [{"prompt": f"{row:0{PROMPT}}"} for row in range(500)]
+        settings = settings | {"model": str(model), "data": data, "reward": QUICK["reward"], "out": str(out)}
+        settings |= {"device": self.device.type, "dtype": str(self.dtype).removeprefix("torch."), "quiet": True}
+        settings |= {"steps": 1000, "eval_problems": 1, "eval_every": 0, "save_every": 0}
+        command, rows, logged_at = [sys.executable, "-c", TRAIN, json.dumps(settings)], [], {}
+        with log.open("w") as said, subprocess.Popen(command, cwd=ROOT, stdout=said, stderr=said) as process:
+            try:
+                while len(rows) <= steps and process.poll() is None:
+                    time.sleep(0.02)
+                    if (out / "metrics.jsonl").exists():
+                        rows = [row for row in nanorl.read_metrics(out) if row["step"] >= WARM_UP]
+                        logged_at |= {row["step"]: time.perf_counter() for row in rows if row["step"] not in logged_at}
+            finally:
+                process.kill()
+        assert len(rows) > steps and "not usable here" not in log.read_text(), log.read_text()
+        return rows[1 : 1 + steps], (logged_at[WARM_UP + steps] - logged_at[WARM_UP]) / steps
 
     def sampling(self):
-        """A quarter of the step's prompts, since the peer keeps every row until the longest ends."""
+        """A quarter of the Llama step's prompts, since the peer keeps every row until the longest ends."""
         if not importlib.util.find_spec("transformers"):
             raise SkipTest("transformers is not installed")
         from transformers import AutoModelForCausalLM
 
-        source = Pretrained(self.model)
+        source = Pretrained(self.llama())
         net, stop_ids = source.load(self.dtype, self.device), source.tokenizer.stop_ids
-        peer = AutoModelForCausalLM.from_pretrained(self.model, dtype=self.dtype).to(self.device)
+        peer = AutoModelForCausalLM.from_pretrained(self.llama(), dtype=self.dtype).to(self.device)
         prompts = torch.randint(256, (max(1, self.prompts // 4), PROMPT), device=self.device)
 
         def ours(limit):
