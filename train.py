@@ -6,14 +6,14 @@ the flags, evaluation, checkpoints and FSDP.
 
 
 def main() -> None:
-    # Imported here, because every process that a reward function spawns imports this file again.
-    import nanorl
+    import nanorl  # not at the top: a worker process that your code starts imports this file, and needs no torch
 
     # `command_line` turns the flags into a Config. `Run` loads the data and the models, and resumes from a checkpoint
     # if asked to. On Ctrl-C or an error it saves the last whole step. At the end it writes the trained model.
     with nanorl.command_line() as config, nanorl.Run(config) as run:
         source, trainer = run.source, run.trainer
-        for step in run.steps():
+        for step in run.steps():  # 1, 2, 3 ...
+            # The learning rate warms up, and then decays until --steps or --token-budget is reached.
             trainer.set_lr(nanorl.lr_factor(step, config, run.budget_spent))
 
             # Sample a group of completions for each prompt, and score them: nanorl/collect.py.
@@ -23,7 +23,7 @@ def main() -> None:
             # Turn the scores into advantages, and take optimizer steps on the algorithm's loss: nanorl/loop.py.
             updates = trainer.step(batch)
 
-            run.log(batch, updates)
+            run.log(batch, updates)  # this ends the step
             if run.is_due(config.eval_every):
                 run.evaluate()  # on held-out problems
             if run.is_due(config.save_every):

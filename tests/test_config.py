@@ -3,7 +3,7 @@
 import copy
 import pickle
 import shlex
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import pytest
@@ -57,9 +57,10 @@ def test_a_subclass_and_vars_keep_their_values():
     @dataclass(frozen=True)
     class Mine(Hyperparameters):
         own: float = 0.1
+        clip_high: float = field(default=0.5, kw_only=True)
 
     hp = GRPO.with_defaults(Mine(0.9))
-    assert (hp.own, hp.mini_batches) == (0.9, 4)
+    assert (hp.own, hp.clip_high, hp.mini_batches) == (0.9, 0.5, 4)
     assert GRPO.with_defaults(Hyperparameters(**vars(Hyperparameters()) | {"epochs": 3})).epochs == 3
     assert Config(**vars(Config()) | {"steps": 5}).steps == 5
 

@@ -58,7 +58,9 @@ class Algorithm:
     def with_defaults(self, hp: Hyperparameters) -> Hyperparameters:
         """`hp`, with this algorithm's default for each setting that the user did not give."""
         names = defaults_of(Hyperparameters)  # an algorithm also has defaults for a run, such as `lr`
-        layers = [{name: layer[name] for name in layer if name in names} for layer in (self.defaults, hp._settled())]
+        changed_by_a_subclass = {name: x for name, x in defaults_of(type(hp)).items() if x != names.get(name)}
+        given = (self.defaults, changed_by_a_subclass, hp._settled())
+        layers = [{name: layer[name] for name in layer if name in names} for layer in given]
         values = settle(Hyperparameters, layers, self.settings, self.source)
         if self.source != "samples":  # there is no sampler, so nothing to match and nothing to correct for
             values |= {"temperature": 1.0, "importance_cap": 0.0, "group_size": 2 if self.source == "pairs" else 1}

@@ -1,1 +1,1 @@
-"""All that surrounds the loop in a real run: settings, commands, devices, the run folder and checkpoints."""
+"""Settings, the assembly of a run, `Run` itself, and the commands."""
