@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="as for train.py; without it, the sentences are downloaded")
     given = parser.parse_args()
     config, sources = Config(recipe="sentiment", reward="answer"), [Pretrained(name) for name in given.models]
-    openings = list(dict.fromkeys(str(problem.prompt) for problem in sentiment.load(given.data, pairs=False).held_out))
+    held_out = sentiment.load(given.data, pairs=False, settings=config).held_out
+    openings = list(dict.fromkeys(str(problem.prompt) for problem in held_out))
     judge, reference = pipeline("text-classification", JUDGE, device="cpu"), sources[0].load()
 
     def positive(texts: list[str]) -> str:

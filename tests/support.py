@@ -17,6 +17,7 @@ from nanorl.packing import Packing
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.run import tiny
+from nanorl.run.algorithms import load_algorithm
 from nanorl.storage import run_folder
 from nanorl.support.files import read_json, write_json
 
@@ -80,8 +81,14 @@ def train_without_curves(**settings):
         return nanorl.train(nanorl.Config(**settings))
 
 
+def fitting(quick, settings):
+    """`settings` over `quick`, which loses its group size if the algorithm does not sample."""
+    samples = load_algorithm(settings.get("algo", quick.get("algo", "grpo"))).source == "samples"
+    return {name: value for name, value in quick.items() if samples or name != "group_size"} | settings
+
+
 def train(model, out, **settings):
-    return train_without_curves(**QUICK | {"model": model, "out": out} | settings)
+    return train_without_curves(**fitting(QUICK, {"model": model, "out": out} | settings))
 
 
 def resume(out, **settings):

@@ -82,6 +82,10 @@ from tests.support import CASES, run
         ("It weighs 12kg.", "12"),
         ("So 1600g + 1000g = 2600g.", "2600"),
         ("She earns $9.00/hour.", "9"),
+        (r"\boxed{48m^2}", "48 m²"),
+        ("It is 48 m^2.", "48m²"),
+        ("It is 9.8m/s².", "9.8"),
+        ("It is 12yd²", "12"),
         # Blank boxes, and lists
         (r"2 + \boxed{?} = 9. Answer: 7", r"$\boxed{7}$ and $\boxed{\square}$ agree."),
         (r"\boxed{?}", r"It ends in $\boxed{?}$"),
@@ -91,6 +95,10 @@ from tests.support import CASES, run
         (r"\boxed{x = 5 \text{ or } x = 2}", r"$x=\boxed{2}$, $x=\boxed{5}$"),
         ("So the roots are 2 and 5.", r"$\boxed{2}$ or $\boxed{5}$"),
         ("Answer: 1, 2, 3", "1,2,3"),
+        ("The roots are -2 and 3.", "3,-2"),
+        (r"\boxed{\sqrt2, -\sqrt2}", r"-\sqrt{2}, \sqrt{2}"),
+        (r"\boxed{(3, 4), (1, 2)}", "(1, 2), (3, 4)"),
+        ("Answer: ant, bee, cat", "[ant, bee, cat]"),
         (r"\boxed{2000, 1000}", r"$\boxed{1,000}$ and $\boxed{2,000}$"),
         (r"\boxed{0.5, 2}", r"\frac12,2"),
         # Multiple choice
@@ -192,7 +200,14 @@ def test_right(response, gold):
         (r"So $x = 2 \text{ or } x = 5$.", "5"),
         (r"\boxed{5 \text{ or more}}", "5"),
         (r"\boxed{2, 5, 7}", r"$\boxed{2}$ and $\boxed{5}$"),
-        (r"\boxed{3, 2, 1}", "1, 2, 3"),
+        (r"\boxed{3, 2, 1}", "[1, 2, 3]"),
+        (r"\boxed{[3, 2, 1]}", "[1, 2, 3]"),
+        ("Answer: cat, ant, bee", "[ant, bee, cat]"),
+        (r"\boxed{1, 2, 2}", "1, 1, 2"),
+        (r"\boxed{(4, 3), (1, 2)}", "(1, 2), (3, 4)"),
+        ("Answer: 48m³", "48 m²"),
+        ("It is 1+2m²", "3"),
+        (r"\boxed{4}", "4m^2"),
         (r"\boxed{(-3, 4]}", "(-3,4)"),
         (r"\boxed{y = 5}", "x = 5"),
         (r"\boxed{12\text{ cm}^3}", r"12\text{ cm}^2"),
@@ -309,6 +324,7 @@ def test_a_gold_answer_that_cannot_be_compared_by_value_is_reported():
 
 def test_in_a_vote_equal_numbers_join_and_missing_answers_abstain():
     assert vote(r"\boxed{0.5}", "7") == vote("It is 1/2.", "7") != vote("2", "7")
+    assert vote(r"\boxed{1, 2}", "3, 4") == vote(r"\boxed{2, 1}", "3, 4")
     assert vote("No idea.", "7") is None and vote(r"\boxed{1} \boxed{2}", "7") is None
 
 

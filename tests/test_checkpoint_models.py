@@ -141,7 +141,7 @@ def test_the_best_checkpoint_outlives_pruning_and_a_resume(lora_rank, model, tmp
     settings = STEADY | {"lora_rank": lora_rank, "eval_every": 1, "save_every": 1, "keep_checkpoints": 1}
     out = resume(train(model, tmp_path / "run", **settings, keep_best=True, steps=3), steps=5)
     assert {folder.name for folder in (out / "checkpoints").iterdir()} == {"best", "step-5"}
-    assert "the best held-out score was at step 2" in capsys.readouterr().out
+    assert "the best evaluation score was at step 2" in capsys.readouterr().out
     assert_same_weights(out / "checkpoints" / "best", train(model, tmp_path / "two", **settings, steps=2))
 
 

@@ -116,7 +116,7 @@ def test_scores_that_measure_different_things_are_not_subtracted(simulated):
     students = [simulated(0.5, 0, metric="eval/teacher_kl", teacher=name) for name in "ab"]
     assert "not comparable" in nanorl.compare(students).results[1].verdict
     hotter = nanorl.compare([simulated(0.5, 0, temperature=x) for x in (1.0, 2.0)])
-    assert "temperature, which changes the held-out test" in str(hotter)
+    assert "temperature, which changes the evaluation" in str(hotter)
 
 
 def test_real_runs_give_one_table_labelled_by_what_was_varied(model, tmp_path, capsys):

@@ -84,9 +84,9 @@ def test_random_rows_survive_any_format_encoding_and_line_ending(seed, tmp_path,
     if seed == 50:  # short, full of symbols, and without a byte-order mark: chardet takes the wrong byte order
         with pytest.raises(UserError):
             read(tmp_path, f"a.{kind}", content)
-        assert encoding == "utf-16-le" and "is read as big-endian UTF-16. Check line 1" in capsys.readouterr().err
-        return
-    assert essence(read(tmp_path, f"a.{kind}", content)) == [tuple(row.values()) for row in rows]
+        assert encoding == "utf-16-le" and "is read as utf-16-be" in capsys.readouterr().err
+    named = {"encoding": (encoding,)} if seed == 50 else {}
+    assert essence(read(tmp_path, f"a.{kind}", content, **named)) == [tuple(row.values()) for row in rows]
 
 
 @pytest.mark.parametrize("path", sorted(LAYOUTS.iterdir()), ids=lambda path: path.name)
@@ -168,19 +168,17 @@ def test_a_begun_answer_is_continued(tmp_path):
 @pytest.mark.parametrize(
     ("content", "prompts", "said"),
     [
-        ("café\nnaïve".encode("cp1252"), ["café", "naïve"], "read as Windows-1252. Check line 1"),
-        (b"a\ncaf\xe9\ncaf\xc3\xa9", ["a", "café", "cafÃ©"], "line 2 is not UTF-8, so the whole file"),
-        (b"\xef\xbb\xbfa\nb\xff", ["a", "b\ufffd"], "has a damaged character. Check line 2"),
+        ("café\nnaïve".encode("cp1252"), ["café", "naïve"], "a.txt is read as cp1252, which gives 'café"),
         (b"a\r\nb\r\n\x1a", ["a", "b"], ""),
         (b"\x1b[1ma\x1b[0m", ["\x1b[1ma\x1b[0m"], ""),
         (b"plain words\n" * 30_000 + "é".encode(), ["plain words"] * 30_000 + ["é"], ""),
     ],
-    ids=range(6),
+    ids=range(4),
 )
-def test_doubtful_characters_get_a_warning_and_no_others_do(content, prompts, said, tmp_path, capsys):
+def test_a_guessed_encoding_is_named_and_no_other_is(content, prompts, said, tmp_path, capsys):
     assert [problem.prompt for problem in read(tmp_path, "a.txt", content)] == prompts
-    warning = capsys.readouterr().err
-    assert said in warning and bool(warning) == bool(said)
+    note = capsys.readouterr().err
+    assert said in note and bool(note) == bool(said)
 
 
 def test_a_cell_that_reads_like_a_column_name_does_not_make_its_row_the_header(tmp_path):
@@ -200,17 +198,6 @@ def test_a_cell_that_reads_like_a_column_name_does_not_make_its_row_the_header(t
 def test_titles_above_the_header_are_passed_over(top, is_doubtful, tmp_path, capsys):
     assert essence(read(tmp_path, "a.csv", f"{top}question,answer\nQ,7")) == [("Q", "7")]
     assert ("line 3 is taken as the header" in capsys.readouterr().err) == is_doubtful
-
-
-def test_a_stray_quote_that_joins_rows_is_reported_and_a_cell_with_line_breaks_is_not(tmp_path, capsys):
-    read_problems(CASES / "data" / "openq.tsv")
-    assert "a quote joins lines 2 to 4 of openq.tsv" in capsys.readouterr().err
-    read(tmp_path, "a.csv", 'question,answer\n"Hello,1\nA 5 inch nail is 5",2')
-    assert "a quote joins lines 2 to 3" in capsys.readouterr().err
-    read(tmp_path, "a.csv", 'question,answer\n"Hello,1\nb, c and d,2\nsay bye",3')
-    assert "a quote joins lines 2 to 4" in capsys.readouterr().err
-    assert essence(read(tmp_path, "a.tsv", 'question\tanswer\n"two\nlines"\t1')) == [("two\nlines", "1")]
-    assert not capsys.readouterr().err
 
 
 def test_a_decimal_comma_is_read_unless_it_could_be_a_thousand(tmp_path):
@@ -294,11 +281,10 @@ def test_sft_imitates_a_plain_text_whole(model, tmp_path):
     assert (episode.prompt, episode.completion) == (policy.tokenizer.encode("a"), [*policy.tokenizer.encode("bc"), 256])
 
 
-def test_a_folder_gives_all_its_shards_and_one_format_of_each_split(tmp_path):
+def test_a_folder_gives_all_its_shards(tmp_path):
     (tmp_path / "data").mkdir()
     for name in ("train-00000-of-00002", "train-00001-of-00002", "validation"):
         (tmp_path / "data" / f"{name}.parquet").write_bytes(parquet([{"prompt": name}]))
-    (tmp_path / "data" / "validation.csv").write_text("prompt\nvalidation")
     task = load_split(data=tmp_path)
     assert (len(task.train), len(task.held_out)) == (2, 1)
     with pytest.raises(UserError, match="holds no train.jsonl"):

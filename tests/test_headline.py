@@ -43,7 +43,7 @@ def test_training_and_its_report_lead_with_the_users_reward(algo, puzzle, tmp_pa
     report = capsys.readouterr().out
     assert "eval/reward" in report and NOT_A_REWARD in report and "accuracy" not in report
     figure = (tmp_path / "curves.svg").read_text(encoding="utf-8")
-    assert "<!-- reward -->" in figure and "not your reward" in figure and "held-out accuracy" not in figure
+    assert "<!-- reward -->" in figure and "not your reward" in figure and "evaluation accuracy" not in figure
 
 
 def test_sample_py_leads_with_the_users_reward_or_with_the_check_if_that_is_one(puzzle, tmp_path, monkeypatch, capsys):

@@ -76,10 +76,7 @@ def test_answers_that_are_marked_as_bad_are_not_imitated(trained, capsys):
         trained([{"messages": [user("Q"), assistant("A", weight=0.5)]}])
 
 
-def test_a_label_that_is_a_class_gets_the_true_reason_and_a_way_to_keep_its_rows(trained, capsys):
-    assert trained("class_labels.jsonl") == ["good"] * 3
-    assert re.search("3 of 6 rows, with a label such as false or 0.*--label-column none", capsys.readouterr().err)
-    assert len(trained("class_labels.jsonl", label_column="none")) == 6
+def test_a_label_that_cannot_be_a_verdict_removes_no_row(trained):
     assert len(trained("class_labels.jsonl", completion_column="label")) == 6
     assert len(trained([{"prompt": "Q", "completion": "A", "label": number} for number in range(3)])) == 3
 
@@ -87,7 +84,7 @@ def test_a_label_that_is_a_class_gets_the_true_reason_and_a_way_to_keep_its_rows
 @pytest.mark.parametrize("labels", [(True, False, ""), (True, False, "n/a"), ("Yes", "No", None), (1.0, -1.0, 1.0)])
 def test_labels_are_read_in_their_usual_spellings_and_despite_a_gap(labels, trained):
     rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in zip("ABC", labels, strict=True)]
-    assert trained(rows) == ["A", "C"]
+    assert trained(rows, label_column="label") == ["A", "C"]
 
 
 @pytest.mark.parametrize("mark", [{"label": False}, {"loss_mask": 0}, {"masked": True}, {"trainable": False}])
@@ -266,13 +263,6 @@ def test_a_token_without_an_embedding_is_named(models, dry_run, tmp_path):
         nanorl.load(model).generate(["<think>"])
 
 
-def test_a_backslash_that_was_read_as_an_escape_is_named(dry_run):
-    assert r"latex.jsonl line 1: the backslash of \frac, \times, \boxed was read as" in dry_run("latex.jsonl")
-    assert r"--system-prompt: the backslash of \boxed" in dry_run("questions.jsonl", recipe=DATA / "boxed.toml")
-    assert r"the backslash of \to, \ne was" in dry_run([{"prompt": "$x \to 0$, $x \ne 0$", "answer": 1}])
-    assert "the backslash" not in dry_run([{"prompt": "if x:\n\treturn \\frac\ntext\nnext\ne = 1", "answer": 1}])
-
-
 def test_a_prompt_that_has_been_through_the_template_gets_a_warning_that_names_raw(dry_run):
     assert "give --raw" in dry_run("templated.jsonl", algo="grpo")
     assert "give --raw" in dry_run([{"prompt": "<|im_start|>user\nQ", "answer": 1}], algo="grpo")  # another model's
@@ -326,12 +316,6 @@ def test_a_pair_keeps_the_fields_of_its_messages(dry_run):
     assert "differ only in what does not reach the model" in dry_run(rows, "opens_think", algo="reward", status=2)
 
 
-@pytest.mark.parametrize("data", [DATA / "shards_gap", sorted((DATA / "shards_gap").rglob("train-*"))])
-def test_a_missing_shard_is_named(data, models, capsys):
-    assert main(["train", "--dry-run", *flags(model=models["chat"], data=data)]) == 0
-    assert re.search("1 of the 3 shards .* missing.*: train-00001-of-00003", capsys.readouterr().err)
-
-
 def test_a_path_of_any_name_is_opened_and_never_taken_for_a_prompt(models, tmp_path, capsys):
     (tmp_path / "folder").mkdir()
     paths = [tmp_path / "folder", tmp_path / "my rows.jsonl", tmp_path / "ROWS.NDJSON"]
@@ -354,7 +338,7 @@ def test_data_may_be_repeated_and_each_file_has_its_own_columns(models, tmp_path
     settings = QUICK | {"model": models["plain"], "data": files, "eval_data": files, "steps": 0, "eval_problems": 9}
     assert main(["train", *flags(**settings, out=tmp_path)]) == 0
     said = "".join(capsys.readouterr())
-    assert "6 training rows, 6 held out" in said and "prompt: question" in said and "prompt: prompt" in said
+    assert "6 training rows, 6 for evaluation" in said and "prompt: question" in said and "prompt: prompt" in said
     asked = flags(model=models["plain"], data=files, max_new_tokens=2, json=True, out=tmp_path / "answers.jsonl")
     assert main(["sample", *asked]) == 0 and json.loads(capsys.readouterr().out)["problems"] == 6
     monkeypatch.chdir(tmp_path)

@@ -34,7 +34,7 @@ def read(path: Path) -> list[Student]:
             raise UserError(f"{path} needs a column called Student, Full name or Name. It has {', '.join(cells)}.")
         name = next(plain[column] for column in _NAMES if column in plain)
         number = next((plain[column] for column in _IDS if column in plain), "").removesuffix(".0")
-        if not number and (not name or "Section" in cells and "ID" in cells):  # such as Canvas's "Points Possible"
+        if not number and (not name or "section" in plain and "id" in plain):  # such as Canvas's "Points Possible"
             continue
         if "Identifier" in cells:  # "Participant 123", in the teacher's language
             number = number.rpartition(" ")[2]

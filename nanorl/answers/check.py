@@ -19,6 +19,7 @@ _CHOICE = re.compile(  # a letter, alone or with its text after ")", ".", ":", a
     rf"(?:[)\]]?$|(?:[)\]][.:,]?|\s*[.:](?=\s|[a-z]{{2}})|\s+[-–—](?=\s+\w\w)|\s*{TEXT}|,?(?=\s+(?:because|since|\()))"
     r"\s*+(?![-+*/=] )(?P<text>.+))"
 )
+_TOUCHING_UNIT = re.compile(r"^(-?[\d,.]*\d)(?=[mgL](?:/[a-z]+)?(?:\^\{[23]\})?$)")  # 48m^2, which may be algebra too
 _OTHER_CHOICE = re.compile(r"\b[A-J](?:\)|[.:]\s)|\bor\s+[A-J]\b|^(?:,\s*)?(?:and\s+)?[A-J]\b(?!\s+[a-z])")
 
 
@@ -34,7 +35,7 @@ def is_correct(response: str, gold: str) -> bool:
     the last number. Numbers are compared exactly, as fractions. LaTeX goes to math-verify.
     Anything else is compared as text.
     """
-    gold = bare(normalise(gold_of(str(gold))))
+    gold = bare(normalise(re.sub(r"^([\d,.]+)(?=m[²³]$)", r"\1 ", gold_of(str(gold)))))
     answers = _answers(response, gold)
     if not answers or not gold:
         return False
@@ -50,8 +51,9 @@ def vote(response: str, gold: str) -> Hashable | None:
     gold = bare(normalise(gold))
     votes = set()
     for answer in _answers(response, gold):
-        letter, _ = _choice(answer)
-        votes.add(letter or read(answer).value)
+        for item in items(answer) if len(items(gold)) > 1 else [answer]:
+            letter, _ = _choice(item)
+            votes.add(letter or read(item).value)
     if len(votes) > 1 and len(items(gold)) > 1:
         return frozenset(votes)
     return votes.pop() if len(votes) == 1 else None
@@ -88,7 +90,7 @@ def fault_of(gold: str) -> str | None:
         return None
     if len(plain) > 200 or len(re.findall(r"\b[^\W\d]{2,} ", plain)) > 8:
         return "is a long text, which only an exact copy will match. End it with #### and the answer"
-    if _is_unordered(plain):
+    if _is_joined_by_words(plain):
         faults = [fault_of(item) for item in items(plain)]
         return next(filter(None, faults), None)
     if _choice(plain)[0]:
@@ -106,6 +108,11 @@ def fault_of(gold: str) -> str | None:
 
 def _answers(response: str, gold: str) -> list[str]:
     """What it offers as its final answer, normalised: nothing, one thing, or several."""
+    answers = _as_written(response, gold)
+    return [_TOUCHING_UNIT.sub(r"\1 ", answer) for answer in answers] if is_number(gold) else answers
+
+
+def _as_written(response: str, gold: str) -> list[str]:
     response = response.rpartition("</think>")[2]
     enclosed = [said for said in _enclosed(response) if not _is_placeholder(said) or _is_placeholder(gold)]
     if enclosed:
@@ -217,22 +224,29 @@ def _value(text: str) -> Fraction | str:
     return read(normalise(text)).value
 
 
-def _is_unordered(gold: str) -> bool:
+def _is_joined_by_words(gold: str) -> bool:
     return len(split(gold, r"\s(?:and|or)\s")) > 1 and len(items(gold)) > 1
 
 
 def _equal_lists(answers: list[str], gold: str) -> bool:
-    """Commas alone may give an order, as in a sorted list. Items that "and" or "or" joins have none."""
-    wanted = items(gold)
+    """A list in brackets keeps its order. Any other has none."""
     given = [item for answer in dict.fromkeys(answers) for item in items(answer)]
+    if gold.startswith("[") and gold.endswith("]") and len(given) > 2:  # two items could be an interval
+        return _equal_tuples(f"[{', '.join(given)}]", gold)
+    wanted = items(gold)
     if len(wanted) == 1:
         return False
-    if not _is_unordered(gold):
-        return len(given) == len(wanted) and all(map(_equal, given, wanted))
-    for item in given:
-        if not any(_equal(item, each) for each in wanted):
+    if _is_joined_by_words(gold):  # a text may name one root twice
+        is_wanted = all(any(_equal(item, each) for each in wanted) for item in given)
+        return is_wanted and all(any(_equal(item, each) for item in given) for each in wanted)
+    if len(given) != len(wanted):
+        return False
+    for each in wanted:
+        match = next((item for item in given if _equal(item, each)), None)
+        if match is None:
             return False
-    return all(any(_equal(item, each) for item in given) for each in wanted)
+        given.remove(match)
+    return True
 
 
 def _choice(text: str) -> tuple[str, str]:

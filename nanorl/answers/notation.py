@@ -60,7 +60,7 @@ _LONGEST = 100  # characters of a number or a unit. Longer ones are compared as 
 
 _VARIABLE = re.compile(r"([a-zA-Z](?:_\{\d+\})?)\s*=\s*")
 # A short unit may touch its number. Any other word must stand in \text, or after a digit and a space.
-_SHORT_UNIT = r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b|[€£]"
+_SHORT_UNIT = r"(?:[ckm]m|kgs?|mg|[kKMG][bB]|m[lL]|ft|in|yds?|mi|lbs?|oz|mph|min|hrs?|[ap]m|[AP]M|st|nd|rd|th)\b|[€£]"
 _UNIT_WORD = rf"(?!{MATHS_WORD}|and\b|.*\b(?:or|not)\b)(?:[ap]\.m|[mgshlACFJKLMNVW]\b|[^\W\d_]{{2,30}})"
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi))\s*(?:(?P<percent>%|per ?cent\b)|(?P<degree>\^\{{\\circ\}}(?:\s*[CF]\b)?|degrees?\b)"

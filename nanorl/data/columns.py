@@ -30,6 +30,7 @@ _SHOWN_AS = {
     "completion": "completion for SFT",
     "conversation": "conversation for SFT",
     "label": "marks good and bad completions",
+    "unclear_label": "a class, or a mark of good and bad completions",
     "chosen": "chosen",
     "rejected": "rejected",
 }
@@ -45,6 +46,7 @@ class Columns:
     completion: str | None = None  # what follows the prompt. Without it, SFT imitates the answer column.
     conversation: str | None = None  # messages that hold both the prompt and the completion
     label: str | None = None
+    unclear_label: str | None = None  # SFT cannot go on until the user says whether it is a label
     chosen: str | None = None
     rejected: str | None = None
 
@@ -132,7 +134,12 @@ def _with_label(columns: Columns, names: list[str], rows: Sequence[Row], setting
         )
     has_another_role = plain_name(label) in {plain_name(name) for name in vars(columns).values() if name}
     has_completions = columns.completion or columns.conversation or columns.answer
-    return replace(columns, label=label) if has_completions and holds_verdicts and not has_another_role else columns
+    if not (has_completions and holds_verdicts) or has_another_role:
+        return columns
+    is_trls = (columns.completion or columns.conversation) and words & {"false", "undesirable", "rejected"}
+    if is_trls or plain_name(label) == "kto_tag" or "unclear-labels" in settings.allow:
+        return replace(columns, label=label)
+    return replace(columns, unclear_label=label)
 
 
 def is_labelled_bad(row: dict[str, Any], label: str | None) -> bool:

@@ -24,6 +24,7 @@ class Problem:
     conversation: list[Message] | None = None  # the prompt and the demonstration together
     pair: tuple[Message, Message] | None = None  # the chosen answer and the rejected one
     labelled_bad: bool = False  # the row's label says not to imitate it, so it has no demonstration
+    unclear_label: str | None = None  # a column in which the row has a 0 or the like: a class, or a bad completion
     row: dict[str, Any] | None = None  # all its cells, if they go to an environment
 
     def chat(self) -> list[Message]:

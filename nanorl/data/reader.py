@@ -9,7 +9,7 @@ from nanorl.answers.check import gold_of
 from nanorl.data import prompt_template
 from nanorl.data.cells import Row, lookup, plain_name
 from nanorl.data.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags
-from nanorl.data.escapes import warn_of_lost_backslashes
+from nanorl.data.escapes import check_backslashes
 from nanorl.data.messages import after_prompt, holds_prompt, text_or_messages
 from nanorl.data.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, pair_of
 from nanorl.data.problems import Problem
@@ -26,7 +26,7 @@ def read_problems(path: Path, settings: TaskSettings | None = None) -> list[Prob
 
 def rows_of_file(path: Path, settings: TaskSettings) -> list[Row]:
     named = [*named_by_flags(settings).values(), *prompt_template.fields_of(settings.prompt_template or "")]
-    rows = list(read_rows(path, KNOWN, {plain_name(name) for name in named}))
+    rows = list(read_rows(path, KNOWN, {plain_name(name) for name in named}, settings))
     if not rows:
         raise UserError(f"{path} has no rows.")
     return rows
@@ -47,7 +47,7 @@ def as_problems(rows: Sequence[Row], source: str, settings: TaskSettings, show: 
             *(TIE_COLUMNS if columns.chosen else ()),
         ]
         note(describe(columns, converted, source, settings, used))
-    warn_of_lost_backslashes(converted)
+    check_backslashes(converted, settings)
     problems = [_problem(cells, origin, columns) for origin, cells in converted]
     if columns.chosen and not columns.prompt_is_conversation:
         _warn_of_unused_prompts(converted, problems, columns.prompt)
@@ -102,6 +102,8 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
         document=columns.are_documents and isinstance(prompt, str),
         conversation=conversation if isinstance(conversation, list) else None,
     )
+    if is_labelled_bad(cells, columns.unclear_label):
+        return replace(problem, unclear_label=columns.unclear_label)
     if is_labelled_bad(cells, columns.label):
         return replace(problem, demonstration=None, conversation=None, labelled_bad=True)
     return problem

@@ -11,6 +11,7 @@ from typing import Any
 
 from nanorl.data import tables
 from nanorl.data.cells import Row, plain_name
+from nanorl.data.settings import TaskSettings
 from nanorl.data.tables import LONGEST_ROW
 from nanorl.support.console import UserError
 from nanorl.support.text import decode
@@ -29,14 +30,17 @@ _NOT_DATA = {
 _BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|#|//).*)*")  # commas, comments and Markdown's fences
 
 
-def read_rows(path: Path, known: Collection[str], named: Collection[str] = ()) -> Rows:
+def read_rows(
+    path: Path, known: Collection[str], named: Collection[str] = (), settings: TaskSettings | None = None
+) -> Rows:
     """A table's header is found by the `known` column names, and by those that the user has `named`."""
-    name, content = path.name, _content(path)
+    name, content, settings = path.name, _content(path), settings or TaskSettings()
     if content.startswith(b"PAR1"):
         return _parquet(content, name)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
+    text = decode(content, name, settings.encoding, "damaged-text" not in settings.allow, flags=True)
     # Joined files have a byte-order mark in the middle, and DOS puts a mark of its own at the end.
-    text = re.sub("(?m)^\ufeff+", "", decode(content, name)).rstrip("\x1a")
+    text = re.sub("(?m)^\ufeff+", "", text).rstrip("\x1a")
     lines = text.split("\n")  # not splitlines, which also splits at characters that JSON's strings may hold
     _check_lines(lines, name, is_one_list=suffix == ".json" or text.lstrip().startswith("[{"))
 
@@ -44,7 +48,7 @@ def read_rows(path: Path, known: Collection[str], named: Collection[str] = ()) -
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json(text, name, known)
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and tables.delimiter_of(lines[0], known) == "\t"):
-        return tables.read_table(lines, name, known, named)
+        return tables.read_table(lines, name, known, named, settings)
     if suffix in (".txt", ".text"):
         return _plain_lines(lines, name)
     raise UserError(f"cannot tell what {name} holds. End its name with one of {', '.join(SUFFIXES)}.")

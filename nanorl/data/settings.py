@@ -6,9 +6,33 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import as_items, path_text, setting
+from nanorl.support.settings import as_items, path_text, setting, typed
 
 ToolSpec = str | Callable[..., Any]
+# What may be a fault in the data, or may be meant. Each stops a run, unless --allow names it.
+Doubt = Literal[
+    "multiline-cells",
+    "control-characters",
+    "damaged-text",
+    "missing-shards",
+    "unread-files",
+    "unclear-labels",
+    "total-row",
+]
+
+
+def _doubts(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(typed(name, item, Doubt) for item in as_items(value))
+
+
+def _encodings(name: str, value: Any) -> tuple[str, ...]:
+    encodings: tuple[str, ...] = typed(name, value, tuple[str, ...])
+    for encoding in encodings:
+        try:
+            "a".encode(encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"{flag(name)} takes a name such as utf-8 or cp1251, not {brief(encoding)}.") from None
+    return encodings
 
 
 def _tool_specs(name: str, value: Any) -> tuple[ToolSpec, ...]:
@@ -23,6 +47,8 @@ def _env_spec(name: str, value: Any) -> ToolSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
+    encoding: tuple[str, ...] = setting((), "of the data's files, as cp1251; repeat it to give a choice", _encodings)
+    allow: tuple[str, ...] = setting((), "a doubt about the data that must not stop the run; repeatable", _doubts)
     prompt_column: str | None = setting(None, "where the data has its prompts; a.b reaches inside a column")
     answer_column: str | None = setting(None, "where it has its gold answers")
     completion_column: str | None = setting(None, "where it has the completions that SFT imitates")
@@ -52,6 +78,11 @@ class TaskSettings:
     tool_tokens: int = setting(256, "a longer result is cut", least=1)
     tool_workers: int = setting(8, "calls that a rank runs at once", least=1)
     unsandboxed_python: bool = setting(False, "without bubblewrap, let the model's code reach your files and network")
+
+    def refuse(self, doubt: Doubt, message: str, otherwise: str) -> None:
+        """Stop with this message, unless the user has settled the doubt."""
+        if doubt not in self.allow:
+            raise UserError(f"{message} {otherwise}, give --allow {doubt}.")
 
     def pairs(self, name: str) -> dict[str, str]:
         """A repeatable NAME=VALUE setting."""

@@ -5,19 +5,23 @@ import re
 from collections.abc import Collection, Iterator
 
 from nanorl.data.cells import Row, plain_name
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError, brief, warn
 
 LONGEST_ROW = 1_000_000  # characters
 _MOST_TITLE_LINES = 20
 
 
-def read_table(lines: list[str], name: str, known: Collection[str], named: Collection[str]) -> Iterator[Row]:
+def read_table(
+    lines: list[str], name: str, known: Collection[str], named: Collection[str], settings: TaskSettings
+) -> Iterator[Row]:
     """`known` holds the plain names of the columns that we look for, and `named` those of them that the user gave."""
     usual = "\t," if ".tsv" in name.lower() else ",;\t"
     start = _header_line(lines[:_MOST_TITLE_LINES], name, usual, known, named)
     delimiter = delimiter_of(lines[start], known) or max(usual, key=lines[start].count)
     header: list[str] = []
-    for origin, cells in _records(lines, start, name, delimiter):
+    last_origin, last = "", ""
+    for origin, cells in _records(lines, start, name, delimiter, settings):
         stripped = [cell.strip() for cell in cells]
         if not header:
             header = stripped
@@ -31,8 +35,12 @@ def read_table(lines: list[str], name: str, known: Collection[str], named: Colle
         elif any(stripped) and stripped not in (header, ["```"]):  # joined files repeat the header
             if delimiter == ";":
                 cells = [_with_decimal_point(cell, origin) for cell in cells]
+            last_origin, last = origin, " ".join(stripped).strip()
             named_cells = zip(header, cells, strict=False)
             yield origin, {column: cell if cell.strip() else None for column, cell in named_cells if column}
+    if re.fullmatch(r"(?i)(grand )?(totals?|sum):?( [-\d\s.,%$€£]+)?", last):
+        message = f"{last_origin} looks like a spreadsheet's total: {brief(last)}. Remove that line."
+        settings.refuse("total-row", message, "If it is a row like the others")
 
 
 def delimiter_of(line: str, known: Collection[str]) -> str | None:
@@ -76,7 +84,9 @@ def _header_line(top: list[str], name: str, usual: str, known: Collection[str], 
     return next(index for index, width in enumerate(widths) if width >= min(2, max(widths)))
 
 
-def _records(lines: list[str], start: int, name: str, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _records(
+    lines: list[str], start: int, name: str, delimiter: str, settings: TaskSettings
+) -> Iterator[tuple[str, list[str]]]:
     """The origin and the cells of each record from the header on. A quoted cell may span lines."""
     csv.field_size_limit(max(LONGEST_ROW, csv.field_size_limit()))
     # Spreadsheets quote a TSV's cells and scripts do not. Only the second kind can have text after a cell's quotes.
@@ -89,26 +99,33 @@ def _records(lines: list[str], start: int, name: str, delimiter: str) -> Iterato
         quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
     )
     first = start  # the index of the record's first line
-    suspects = []
+    suspects, multiline = [], 0
+    # A comma with a space after it belongs to a sentence, unless the header is written so too.
+    between_cells = re.escape(delimiter) + ("" if f"{delimiter} " in lines[start] else "(?! )")
     try:
         for cells in reader:
             end = start + reader.line_num
-            if end > first + 1 and _look_like_rows(lines[first:end], delimiter, len(cells)):
+            multiline += end > first + 1
+            if end > first + 1 and _look_like_rows(lines[first:end], between_cells, len(cells)):
                 suspects.append(f"lines {first + 1} to {end}")
             yield f"{name} line {first + 1}", cells
             first = end
     except csv.Error as error:
         raise UserError(f"{name} line {first + 1} is not valid CSV ({error}). Check its quotes.") from None
-    if suspects:
-        warn(
-            f"a quote joins {suspects[0]} of {name} into one row, though each line looks like a row of its own "
-            f'({len(suspects):,} such rows in all). If the quote belongs to the text, write the cell as """Hello".'
+    # A quoted header shows that a program wrote the quotes. Of many cells with line breaks, some look so by chance.
+    if suspects and not lines[start].startswith('"') and 2 * len(suspects) >= multiline:
+        settings.refuse(
+            "multiline-cells",
+            f"a quote joins {suspects[0]} of {name} into one row, though each line looks like a row of its own. "
+            'If the quote belongs to the text, write the cell as """Hello".',
+            "If the lines are one row",
         )
 
 
-def _look_like_rows(lines: list[str], delimiter: str, cells: int) -> bool:
-    counts = [line.count(delimiter) for line in lines if line.strip()]
-    return cells > 1 and all(counts) and counts[:1] == counts[-1:] == [cells - 1]
+def _look_like_rows(lines: list[str], between_cells: str, cells: int) -> bool:
+    counts = [len(re.findall(between_cells, line)) for line in lines if line.strip()]
+    is_escaped = any(re.search(r'\w""|""\w', line) for line in lines)  # so whatever wrote it knew the rules of quotes
+    return cells > 1 and not is_escaped and all(counts) and counts[:1] == counts[-1:] == [cells - 1]
 
 
 def _with_decimal_point(cell: str, origin: str) -> str:

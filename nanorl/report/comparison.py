@@ -46,7 +46,7 @@ class Comparison:
     def cells(self) -> list[list[str]]:
         """The table's head, and then its rows."""
         metrics = {result.metric for result in self.results}
-        title = f"Final {self.results[0].metric}" if len(metrics) == 1 else "Final held-out score"
+        title = f"Final {self.results[0].metric}" if len(metrics) == 1 else "Final evaluation score"
         table = [["Setting", "Seeds", f"{title} (95%)", "Difference (95%)", "Verdict"]]
         for result in self.results:
             score = _with_interval(result.mean, result.mean_interval, "")
@@ -189,7 +189,7 @@ def _other_tests(runs: Sequence[Log]) -> list[str]:
     names = [name for name in _OF_THE_TEST if len({repr(log.settings.get(name) or None) for log in runs}) > 1]
     if len({repr(log.settings.get("eval_data")) for log in runs}) == 1 and runs[0].settings.get("eval_data"):
         names = [name for name in names if name != "data"]  # then it is only the training data
-    return [f"the runs differ in {' and '.join(names)}, which changes the held-out test itself."] if names else []
+    return [f"the runs differ in {' and '.join(names)}, which changes the evaluation itself."] if names else []
 
 
 def _with_interval(value: float | None, interval: tuple[float, float] | None, sign: str) -> str:

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 _CHECK = NOT_A_REWARD.replace(" (", "\n(")
 # A panel's title -> the metrics in it, and what the legend calls them.
 _PANELS = {
-    "reward": {"reward": "training", "eval/reward": "held out"},
-    "held-out accuracy": {"eval/accuracy": "sampled", "eval/greedy_accuracy": "greedy"},
-    "pair accuracy": {"accuracy": "training", "eval/accuracy": "held out", "eval/longer_accuracy": "pick the longer"},
-    "loss": {"loss": "training", "eval/loss": "held out"},
-    "DPO's margin": {"algo/margin": "training", "eval/algo/margin": "held out"},
-    "held-out log-prob of an answer": {"eval/algo/chosen_logp": "chosen", "eval/algo/rejected_logp": "rejected"},
-    "KL to the teacher (nats a token)": {"teacher_kl": "training", "eval/teacher_kl": "held out"},
+    "reward": {"reward": "training", "eval/reward": "evaluation"},
+    "evaluation accuracy": {"eval/accuracy": "sampled", "eval/greedy_accuracy": "greedy"},
+    "pair accuracy": {"accuracy": "training", "eval/accuracy": "evaluation", "eval/longer_accuracy": "pick the longer"},
+    "loss": {"loss": "training", "eval/loss": "evaluation"},
+    "DPO's margin": {"algo/margin": "training", "eval/algo/margin": "evaluation"},
+    "log-prob of an evaluation answer": {"eval/algo/chosen_logp": "chosen", "eval/algo/rejected_logp": "rejected"},
+    "KL to the teacher (nats a token)": {"teacher_kl": "training", "eval/teacher_kl": "evaluation"},
     "entropy (nats a token)": {"entropy": "entropy"},
     "completion length (tokens)": {"length": "all", "length/finished": "finished"},
     "share": {"tied_groups": "tied groups", "truncated": "truncated answers", "tools/used": "used a tool"},
@@ -92,7 +92,7 @@ def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
         hidden.add("kl/sequence")
     if all(max(log.values("gap/mean"), default=0) < 1e-3 for log in logs):
         hidden.add("gap/mean")  # pure rounding
-    accuracy = "held-out accuracy" if by_check else _CHECK
+    accuracy = "evaluation accuracy" if by_check else _CHECK
     if any(log.ranks_pairs() for log in logs):
         accuracy = "pair accuracy"
 
@@ -118,7 +118,7 @@ def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[l
         keys.append(Line2D([], [], color="grey" if len(families) > 1 else f"C{place}", linestyle=line))
     if len(_PANELS.get(title, metrics)) > 1:
         axes.legend(keys, metrics.values())
-    if title in ("held-out accuracy", "pair accuracy", "share", _CHECK):
+    if title in ("evaluation accuracy", "pair accuracy", "share", _CHECK):
         axes.set_ylim(-0.03, 1.03)
     _label(axes, "step", title)
 
@@ -203,7 +203,7 @@ def draw_calibration(margins: list[float], path: Path) -> None:
     figure = Figure(figsize=(4.6, 4.2), layout="constrained")
     axes = figure.add_subplot(xlabel="the model's confidence, sigmoid(|margin|)", ylabel="share of pairs ranked right")
     axes.plot([0.5, 1], [0.5, 1], "--", color="grey", label="perfectly calibrated")
-    axes.plot(sure, right, "o-", label=f"{len(ranked):,} held-out pairs, 95% intervals")
+    axes.plot(sure, right, "o-", label=f"{len(ranked):,} evaluation pairs, 95% intervals")
     axes.plot([sure, sure], [lows, highs], "_-", color="C0")
     axes.legend(frameon=False)
     axes.grid(alpha=0.3)

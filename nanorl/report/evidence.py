@@ -97,7 +97,7 @@ def success(log: Log) -> Success | None:
         return Success((mean - low) / (high - low), words)
     share = log.last("eval/accuracy")
     if share is not None and log.accuracy_is_the_measure():
-        return Success(share, f"{share:.0%} of held-out answers are right")
+        return Success(share, f"{share:.0%} of evaluation answers are right")
     return None
 
 

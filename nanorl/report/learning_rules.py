@@ -39,13 +39,15 @@ def progress(log: Log) -> Findings:
     elif to_teacher := trend(log.values("teacher_kl")):
         beyond = "beyond" if to_teacher.rose or to_teacher.fell else "within"
         evidence = f"The KL to the teacher went {to_teacher}, {beyond} its noise."
-        advice = "See whether the held-out figures agree." if to_teacher.fell else "Try another --lr."
+        advice = "See whether the evaluation figures agree." if to_teacher.fell else "Try another --lr."
         yield Finding("teacher_kl", "note", evidence, advice, "17_lora_distillation")
     elif loss and not log.values("reward") and "drift/k2" not in log.names():  # SFT, DPO or a reward model
         evidence = f"The loss went {loss}, " + ("beyond" if loss.rose or loss.fell else "within") + " its noise."
         if log.source != "nanorl":
             evidence += " No reward was found, so this assumes supervised training. In RL, the loss shows no progress."
-        advice = "See whether the held-out loss agrees." if loss.fell else _unless_no_gradient(log, "Try another --lr.")
+        advice = (
+            "See whether the evaluation loss agrees." if loss.fell else _unless_no_gradient(log, "Try another --lr.")
+        )
         yield Finding("loss", "note", evidence, advice, "01_policy")
 
 
@@ -63,7 +65,7 @@ def _reward_trend(log: Log, moved: Trend) -> Finding:
     if moved.rose or moved.fell:
         kind = "rose" if moved.rose else "slipped"
         evidence = f"Reward {kind} {moved}, by more than its noise ({margin})."
-        advice = "Read some answers, and see whether the held-out figures agree."
+        advice = "Read some answers, and see whether the evaluation figures agree."
         return Finding(f"reward_{kind}", "note", evidence, advice, "15_evaluation")
 
     evidence = f"Reward went {moved}, which is within its noise ({margin}). No learning is shown."

@@ -103,7 +103,7 @@ def read(path: Path) -> Log:
             return Log(str(run), steps, settings=config["settings"], config=config)
         content = (_log_in(path) if path.is_dir() else path).read_bytes()
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-        return _translated(str(path), formats.records(decode(content, str(path))))
+        return _translated(str(path), formats.records(decode(content, str(path), strict=False)))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}. Give a run's folder or log.") from None
     except (EOFError, zlib.error) as error:

@@ -30,7 +30,9 @@ _METHOD_SETTINGS = (
 )
 _CRITIC_SETTINGS = ("value_clip", "value_coef", "critic", "critic_lr")
 _NOT_FOR_PAIRS = ("reward", "kl_coef", "entropy_coef", "loss_mean")
-_POLICY_SETTINGS = ("epochs", "mini_batches", "tools", "system_prompt", "chat_arg")
+_POLICY_SETTINGS = ("epochs", "mini_batches", "tools", "system_prompt", "chat_arg", "token_budget")
+_TRAINING_SAMPLES = ("group_size", "importance_cap")
+_ANY_SAMPLES = ("temperature", "sampler_rows", "eval_samples", "eval_greedy", "unfinished_score")
 
 
 def name_or_algorithm(name: str, value: Any) -> str | Algorithm:
@@ -63,12 +65,20 @@ def is_built_in(algo: str | Algorithm) -> bool:
     return isinstance(algo, str) and algo in BUILT_IN
 
 
-def unused_settings(algo: str | Algorithm) -> list[str]:
-    """Those that would do nothing. We cannot know that of a user's algorithm, which may read any setting."""
-    if not is_built_in(algo):
+def unused_for_sampling(algorithm: Algorithm) -> list[str]:
+    """SFT samples only to evaluate, and learning from pairs never samples."""
+    if algorithm.source == "samples":
         return []
+    return [*_TRAINING_SAMPLES, *(_ANY_SAMPLES if algorithm.source == "pairs" else ())]
+
+
+def unused_settings(algo: str | Algorithm) -> list[str]:
+    """Those that would do nothing. A user's algorithm may read any setting, except those of the sampler."""
     algorithm = load_algorithm(algo)
-    unused = [name for name in _METHOD_SETTINGS if name not in algorithm.defaults]
+    unused = unused_for_sampling(algorithm)
+    if not is_built_in(algo):
+        return unused
+    unused += [name for name in _METHOD_SETTINGS if name not in algorithm.defaults]
     if not algorithm.critic:
         unused += _CRITIC_SETTINGS
     if not algorithm.teacher:

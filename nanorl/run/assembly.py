@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from nanorl.collect import Source
-from nanorl.data.escapes import warn_of_lost_backslashes
+from nanorl.data.escapes import check_backslashes
 from nanorl.data.problems import Problem, Split
 from nanorl.data.settings import TaskSettings
 from nanorl.drawing import Sampling
@@ -22,6 +22,7 @@ from nanorl.support.console import UserError, flag, warn
 from nanorl.tasks.demonstrations import Imitation, Posed
 from nanorl.tasks.envs import Rules
 from nanorl.tasks.hosting import Maker, load_maker
+from nanorl.tasks.loading import check_labels
 from nanorl.tasks.posing import pose_examples, pose_prompts
 from nanorl.tasks.preferences import pose_pairs
 from nanorl.tasks.rewards import RewardSpec
@@ -70,6 +71,10 @@ def load_work(
     settings: TaskSettings, split: Split, reward: Sequence[RewardSpec] | None, algorithm: Algorithm | None = None
 ) -> Work:
     """With no `reward` specs, the default reward applies. With None, nothing is scored."""
+    for name in ("system_prompt", "prompt_template", "chat_arg"):
+        check_backslashes([(flag(name), getattr(settings, name))], settings)
+    if algorithm and algorithm.source == "demonstrations":
+        check_labels(split)
     maker, rewards = load_maker(settings), Rewards()
     needed = algorithm is None or algorithm.source == "samples"
     if maker and not needed:
@@ -130,8 +135,6 @@ def assemble(
 
 def _chat(work: Work, chat: Chat) -> Chat:
     settings = work.settings
-    for name in ("system_prompt", "prompt_template", "chat_arg"):
-        warn_of_lost_backslashes([(flag(name), getattr(settings, name))])
     for name in settings.chat_arguments():
         if settings.raw or not chat.template_mentions(name):
             warn(f"--chat-arg {name} does nothing: no chat template that is in use reads it.")

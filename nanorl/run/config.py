@@ -12,7 +12,7 @@ from nanorl.lora import LoRA
 from nanorl.losses import Algorithm
 from nanorl.losses.built_in import BUILT_IN
 from nanorl.run import tiny
-from nanorl.run.algorithms import load_algorithm, name_or_algorithm, unused_settings
+from nanorl.run.algorithms import load_algorithm, name_or_algorithm, unused_for_sampling, unused_settings
 from nanorl.run.hardware import Dtype
 from nanorl.run.paths import with_full_paths
 from nanorl.run.recipes import read_recipe
@@ -143,17 +143,10 @@ class Config(TaskSettings, Hyperparameters):
             self._check_sampling(algorithm, algo)
         elif self.kl_coef and self.kl_in == "reward" and "kl_coef" not in unused_settings(self.algo):
             raise UserError(f"{algo} has no reward for a KL term to go in. Use --kl-in loss.")
-        elif self.importance_cap and "importance_cap" in given(self) and not (self.resume or algorithm.scalar_head):
-            raise UserError(f"{algo} samples nothing, so it has no use for --importance-cap.")
         if algorithm.source == "pairs" and not self.data and not catalog.entry(self.task).preferences:
             raise UserError(f"{algo} learns from pairs. Give --data a file with chosen and rejected columns.")
         if self.lora_alpha != LoRA.alpha and not self.lora_rank and "lora_alpha" in given(self):
             raise UserError("--lora-alpha does nothing without --lora-rank. Add --lora-rank 8, or leave it out.")
-        defaults = defaults_of(Config)
-        for name in unused_settings(self.algo):
-            if getattr(self, name) != defaults[name]:
-                users = [other for other in BUILT_IN if name not in unused_settings(other)]
-                raise UserError(f"{flag(name)} does nothing with {algo}. It is for {', '.join(users)}.")
 
     def _check_sampling(self, algorithm: Algorithm, algo: str) -> None:
         if algorithm.compares_in_group and self.group_size < 2:
@@ -168,6 +161,15 @@ def values_of(config: Config) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(config)}
 
 
+def _refuse_unused(algo: str | Algorithm, chosen: dict[str, Any]) -> None:
+    """Another setting's default is harmless. But even the default --group-size suggests that something is sampled."""
+    defaults, for_sampling = defaults_of(Config), unused_for_sampling(load_algorithm(algo))
+    for name in unused_settings(algo):
+        if name in chosen and (chosen[name] if name in for_sampling else chosen[name] != defaults[name]):
+            users = [other for other in BUILT_IN if name not in unused_settings(other)]
+            raise UserError(f"{flag(name)} does nothing with --algo {described(algo)}. It is for {', '.join(users)}.")
+
+
 def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     """Each layer overrides those before it: Config, the algorithm, the tiny model, the task, a recipe, the user."""
     recipe = read_recipe(Config, chosen["recipe"], chosen) if chosen.get("recipe") else {}
@@ -178,6 +180,7 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
     top["task"] = top.get("task") or (None if has_problems else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
+    _refuse_unused(top.get("algo", Config.algo), top)
 
     for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
     layers = [algorithm.defaults, for_tiny_model, catalog.entry(top["task"]).defaults, top]

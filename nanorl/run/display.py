@@ -83,8 +83,10 @@ def describe_size(episodes: Sequence[Episode]) -> str:
 
 
 class Display:
-    def __init__(self, config: Config, step: int, out: Path) -> None:
+    def __init__(self, config: Config, step: int, out: Path, overlap: int) -> None:
+        """`overlap` counts the evaluated problems that are also trained on."""
         self.config = config
+        self._evaluated = f"evaluation ({overlap:,} also in training)" if overlap else "held out"
         # A notebook shows each stream in its own box. There the bar shares ours, or every message would freeze it.
         stream = sys.stdout if in_notebook() else sys.stderr
         hidden = config.quiet or not speaks()
@@ -154,7 +156,7 @@ class Display:
             warn(printable(message))
 
     def evaluation(self, step: int, figures: dict[str, float], episodes: Sequence[Episode], show_answers: bool) -> None:
-        say(f"step {step}, held out: {describe(figures, 'eval/', self._by_check)}")
+        say(f"step {step}, {self._evaluated}: {describe(figures, 'eval/', self._by_check)}")
         if not show_answers:
             return
         problems = by_problem(episodes)
@@ -173,7 +175,8 @@ class Display:
 
     def finish(self, out: Path, best_step: int | None = None) -> None:
         if best_step is not None:
-            say(f"the best held-out score was at step {best_step}. Those weights are in {out / 'checkpoints' / 'best'}")
+            best = out / "checkpoints" / "best"
+            say(f"the best evaluation score was at step {best_step}. Those weights are in {best}")
         if self.config.lora_rank:
             say(f"the adapter alone is in {out / 'adapter'}")
         say(f"to read the rollouts token by token, open {out / 'report.html'} in a browser")

@@ -23,7 +23,8 @@ def _leading_path(name: str, text: str) -> str:
     """The text without a rest such as ":function@0.5". It is empty if the text names no file or folder."""
     if text.startswith("<"):  # the description of a Python object
         return ""
-    if name in ("data", "eval_data", *_MODELS) or (name in ("algo", "recipe") and text.endswith((".py", ".toml"))):
+    is_a_file = name in ("algo", "recipe") and text.lower().endswith((".py", ".toml"))
+    if is_a_file or name in ("data", "eval_data", *_MODELS):
         return text
     if name in ("reward", "tools", "env") and ".py:" in text:
         return text.rpartition(".py:")[0] + ".py"

@@ -27,7 +27,7 @@ from nanorl.run.teacher import check_before_download, open_teacher
 from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import UserError, brief, say, speaks, warn
 from nanorl.support.given import given
-from nanorl.tasks.loading import load_split, some_of
+from nanorl.tasks.loading import load_split, overlap, some_of
 from nanorl.tasks.reward_model import open_reward_model
 
 _LEARNS_FROM = {"samples": "its own samples", "demonstrations": "the data's completions", "pairs": "the data's pairs"}
@@ -43,6 +43,7 @@ class Plan(Assembly):
     teacher: Pretrained | None
     teacher_dtype: torch.dtype  # it may tolerate rounding less well than the student does
     estimate: memory.Estimate
+    overlap: int  # how many of the evaluated problems are also trained on
 
 
 def make_plan(config: Config, stack: ExitStack) -> Plan:
@@ -89,6 +90,7 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
         teacher=teacher,
         teacher_dtype=teacher_dtype,
         estimate=estimate,
+        overlap=overlap(assembly.task.problems, assembly.held_out.problems) if split.is_the_users else 0,
     )
     say(_headline(plan))
     return plan
@@ -148,8 +150,11 @@ def _headline(plan: Plan) -> str:
     if plan.teacher:
         rewards = ", ".join(reward.name for reward in plan.task.rewards.functions)
         learns_from += f", graded by {config.teacher} with " + (f"the reward {rewards}" if rewards else "no reward")
+    evaluated = (
+        f"for evaluation ({plan.overlap:,} of them also in training)" if plan.overlap else "held out for evaluation"
+    )
     return (
-        f"{described(config.algo)} on {data or config.task}: {rows}, {len(plan.held_out):,} held out for evaluation\n"
+        f"{described(config.algo)} on {data or config.task}: {rows}, {len(plan.held_out):,} {evaluated}\n"
         f"{config.model or 'a tiny model'}: {size}, {dtype}, {parallel.size()} x {plan.device.type}\n"
         f"{config.steps:,} steps on {learns_from}, learning rate {config.lr:g} ({config.lr_decay}){own_settings}"
     )

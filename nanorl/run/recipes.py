@@ -17,7 +17,7 @@ _STAGES = ("sft", "reward", "rl", "dpo")
 
 def read_recipe(settings: Any, name: str, given: dict[str, Any]) -> dict[str, Any]:
     """Values for the dataclass `settings`: the recipe's top-level keys, and over them those of the fitting stage."""
-    path = Path(name) if name.endswith(".toml") else _FOLDER / f"{name}.toml"
+    path = Path(name) if name.lower().endswith(".toml") else _FOLDER / f"{name}.toml"
     if not path.is_file():
         names = ", ".join(sorted(recipe.stem for recipe in _FOLDER.glob("*.toml")))
         raise UserError(f"there is no recipe {name}. Choose {names}, or give a .toml file.")

@@ -141,7 +141,7 @@ class Run(Checkpointing):
             out, checkpoint, start = starting.begin(plan, stack)
             start_fingerprint = start.fingerprint()
             self._open(plan, models.make_trainer(plan, start), out, checkpoint)
-            self._display = Display(plan.config, self._state.step, out)
+            self._display = Display(plan.config, self._state.step, out, plan.overlap)
 
             wanted_loggers = config.logger if parallel.rank() == 0 else ()
             next_to_log = self._state.step if self._state.unlogged else self._state.step + 1

@@ -28,6 +28,7 @@ FREE_ON_RESUME = (
     *("save_every", "keep_checkpoints", "keep_best", "export_dtype", "save_all_rollouts"),
     *("eval_every", "quiet", "logger", "tool_workers", "unsandboxed_python"),
     *("env_seconds", "env_workers"),
+    *("allow", "encoding"),  # the data's fingerprint shows whether they change anything
     "reward_input",  # a reward that fails for lack of it must be able to go on with it
 )
 

@@ -30,6 +30,13 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "lora_rank": 0,
     "lora_alpha": 32.0,
     "export_dtype": "float32",
+    "encoding": [
+        *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+    ],
+    "allow": [
+        *("multiline-cells", "control-characters", "damaged-text", "missing-shards", "unread-files"),
+        *("unclear-labels", "total-row"),
+    ],
 }
 
 

@@ -1,34 +1,59 @@
 """The one place where the bytes of a user's file become text."""
 
 import re
+from collections.abc import Sequence
 
-from nanorl.support.console import brief, warn
+from nanorl.support.console import UserError, brief, note
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
-# Nothing in a file proves these, and a wrong one gives wrong characters.
-_GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "little-endian UTF-16", "utf-16-be": "big-endian UTF-16"}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# What Excel saves in western and central Europe, Russia, Japan, China, Korea and Taiwan.
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")
+_KANA = re.compile(rb"(?:\x82[\x9f-\xf1]|\x83[\x40-\x96]){3}")  # in cp932. chardet rules it out if there are few kanji.
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their form, or by a byte-order mark
 
 
-def decode(content: bytes, name: str) -> str:
-    """The text of the file `name`, with \\n for every line ending. Doubtful characters get a warning."""
-    import chardet  # here, so that a machine without it can still run whatever reads no file
+def decode(content: bytes, name: str, encodings: Sequence[str] = (), strict: bool = True, flags: bool = False) -> str:
+    """The text of the file `name`, in the likeliest of the `encodings`, with \\n for every line ending.
 
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
-    text = content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    if encoding in _GUESSES:
-        # One stray byte changes how every line is read, so say where it is.
-        stray = content.decode("utf-8", errors="replace").partition("\ufffd")[0].count("\n") + 1
-        message = f"{name} line {stray} is not UTF-8, so the whole file is read as {_GUESSES[encoding]}."
-        _warn_of(r"[^\x00-\x7f]", text, message)
-    else:
-        _warn_of("\ufffd", text, f"{name} has a damaged character.")
+    A byte that the encoding lacks is an error if `strict`. With `flags`, messages name the flags for data files.
+    """
+    encoding = encodings[0] if len(encodings) == 1 else _likeliest(content, encodings)
+    try:
+        text = content.decode(encoding, errors="strict" if strict else "replace")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        remedy = " Or name the file's --encoding, or give --allow damaged-text to replace such bytes." if flags else ""
+        raise UserError(f"{name} line {line} has a byte that is not {encoding}. Correct that line.{remedy}") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    unusual = re.search(r"[^\x00-\x7f]", text)
+    if unusual and encoding not in _CERTAIN:
+        example = text[max(0, unusual.start() - 20) : unusual.end() + 20]
+        remedy = "give --encoding" if flags else "save it as UTF-8"
+        note(f"{name} is read as {encoding}, which gives {brief(example)}. If that looks wrong, {remedy}.")
     return text
 
 
-def _warn_of(character: str, text: str, message: str) -> None:
-    match = re.search(character, text)
-    if match:
-        line = text.count("\n", 0, match.start()) + 1
-        example = text[max(0, match.start() - 20) : match.end() + 20]
-        warn(f"{message} Check line {line}: {brief(example)}")
+def _likeliest(content: bytes, encodings: Sequence[str]) -> str:
+    import chardet  # here, so that a machine without it can still run whatever reads no file
+
+    candidates = encodings or _UNICODE + _CODE_PAGES
+    try:
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=candidates, compat_names=False)
+    except ValueError as error:
+        raise UserError(f"chardet cannot choose among these encodings ({error}). Give only one --encoding.") from None
+    encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
+    if encodings or encoding not in _CODE_PAGES:
+        return encoding
+    if _is_partly_utf8(content):  # one stray byte must not change how every other line is read
+        return "utf-8"
+    if encoding.startswith("cp125") and _KANA.search(content):
+        return "cp932"
+    has_no_word = encoding == "cp1251" and not re.search(rb"[\xc0-\xff]{2}", content)  # as with 3 × 4, or a lone è
+    return "cp1252" if has_no_word else encoding
+
+
+def _is_partly_utf8(content: bytes) -> bool:
+    """A line in a code page is seldom valid UTF-8 by chance."""
+    lines = [line for line in content.decode("utf-8", errors="replace").split("\n") if not line.isascii()]
+    valid = sum("\ufffd" not in line for line in lines)
+    return valid > len(lines) / 10

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.data.problems import Split
+from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Chat
 from nanorl.rollouts import Episode
 from nanorl.support.console import UserError
@@ -19,7 +20,7 @@ class BuiltInTask:
     # Its problems come from one of these.
     generate: Callable[[], Split] | None = None
     download: Callable[[], Path] | None = None  # ordinary data, which --data may replace
-    preferences: Callable[[Path | None, bool], Split] | None = None  # (--data, whether to give pairs)
+    preferences: Callable[[Path | None, bool, TaskSettings], Split] | None = None  # (--data, whether to give pairs)
     game: Callable[[], Any] | None = None  # --env takes the task's name for it too
 
     # The tiny model.

@@ -14,6 +14,7 @@ from nanorl.data.problems import FROM_A_SEED, Problem, Split, hold_out
 from nanorl.data.python_rows import Data, PythonRows, paths_of
 from nanorl.data.reader import as_problems, gold_in, numbered, restyled_all, rows_of_file
 from nanorl.data.settings import TaskSettings
+from nanorl.pretrained.chat import as_messages
 from nanorl.support.console import UserError, note, printable, warn
 from nanorl.tasks import catalog
 from nanorl.tasks.hosting import load_maker
@@ -45,7 +46,7 @@ def load_split(
         given = read(eval_data, "eval_data", settings)
         if entry.preferences:
             given = [replace(problem, raw=True) for problem in given]
-        return _with_held_out(made.train, given)
+        return Split(made.train, given, is_the_users=True)
 
     if entry.download and not data:
         data = str(entry.download())
@@ -59,7 +60,7 @@ def load_split(
     if train[0].row is None:
         _warn_of_odd_prompts(train, name)
     if eval_data:
-        return _with_held_out(train, read(eval_data, "eval_data", settings))
+        return Split(train, read(eval_data, "eval_data", settings), is_the_users=True)
     return _hold_out_a_tenth(train, name)
 
 
@@ -94,16 +95,10 @@ def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings)
     problems = []
     paths = [Path(path) for path in paths_of(data)]
     if len(paths) > 1:  # one shard alone is a deliberate sample
-        folders.warn_of_missing_shards(paths)
+        folders.check_shards(paths, settings)
     for path in paths:
         splits = folders.TRAIN if role == "data" else folders.HELD_OUT
-        files = folders.files_of(path, splits) if path.is_dir() else [path]
-        if not files:
-            raise UserError(
-                f"{path} holds no {splits[0]}.jsonl, {splits[0]}.parquet or the like. Name the file itself."
-            )
-        if path.is_dir():
-            folders.warn_of_missing_shards(files)
+        files = folders.whole_split(path, splits, settings) if path.is_dir() else [path]
         rows = [row for file in files for row in rows_of_file(file, settings)]  # shards are read as one file
         source = files[0].name if len(files) == 1 else f"{files[0].name} to {files[-1].name}"
         problems += _as_problems(rows, source, settings)
@@ -151,7 +146,7 @@ def _built_in(task: str, data: Data | None, pairs: bool, settings: TaskSettings)
         raise UserError(f"--task {task} takes one --data. Put its files in a folder, and give that.")
     else:
         assert entry.preferences
-        made = entry.preferences(Path(data) if data else None, pairs)
+        made = entry.preferences(Path(data) if data else None, pairs, settings)
     return Split(restyled_all(made.train, settings), restyled_all(made.held_out, settings))
 
 
@@ -176,12 +171,26 @@ def _hold_out_a_tenth(problems: list[Problem], name: str) -> Split:
     return hold_out(problems, stems, set(Random("hold out").sample(prompts, count)))
 
 
-def _with_held_out(train: list[Problem], held_out: list[Problem]) -> Split:
-    prompts = {problem.key for problem in train}
-    overlap = sum(problem.key in prompts for problem in held_out)
-    if overlap:
-        warn(f"{overlap:,} of {len(held_out):,} evaluation prompts are also in training, so they are not held out.")
-    return Split(train, held_out, is_the_users=True)
+def check_labels(split: Split) -> None:
+    """Before SFT, which skips the completions that are labelled as bad."""
+    for problem in split.train + split.held_out:
+        if label := problem.unclear_label:
+            raise UserError(
+                f"{problem.place}: the column {label} may hold a class, or may mark this completion as bad. To train "
+                f"on every row, give --label-column none. To skip the bad ones, give --label-column {label}."
+            )
+
+
+def overlap(train: list[Problem], evaluated: list[Problem]) -> int:
+    """How many of the evaluated problems are also trained on, as text or as messages."""
+    trained = {_wording(problem) for problem in train if problem is not FROM_A_SEED}
+    return sum(_wording(problem) in trained for problem in evaluated)
+
+
+def _wording(problem: Problem) -> str:
+    if problem.row is not None or not problem.prompt:
+        return problem.key
+    return " ".join(word for message in as_messages(problem.prompt) for word in message["content"].split())
 
 
 def _stems(problems: list[Problem]) -> list[str]:

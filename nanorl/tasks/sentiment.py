@@ -9,19 +9,21 @@ from random import Random
 
 from nanorl.data.download import fetch
 from nanorl.data.problems import Problem, Split, hold_out, tenth_by_hash
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError
 from nanorl.support.text import decode
 
 URL = "https://www.cs.cornell.edu/people/pabo/movie-review-data/rt-polaritydata.tar.gz"
 _FILES = ("rt-polarity.pos", "rt-polarity.neg")
 _REMEDY = f"Pass rt-polaritydata.tar.gz, or a folder with {' and '.join(_FILES)}, as --data."
+_ENCODINGS = ("cp1252", "utf-8", "utf-8-sig", "utf-16")  # the publisher's, and those of copies
 _OPENING, _LONGEST = 3, 18  # words of a prompt, and of a sentence that the policy imitates
 
 
-def load(data: Path | None, pairs: bool) -> Split:
+def load(data: Path | None, pairs: bool, settings: TaskSettings) -> Split:
     """A sentence is held out by its opening words, so no stage trains on a held-out prompt."""
     source = data or fetch(URL, "sentiment", _REMEDY)
-    positive, negative = (_by_opening(_sentences(source, name)) for name in _FILES)
+    positive, negative = (_by_opening(_sentences(source, name, settings)) for name in _FILES)
     arrange = _paired if pairs else _short
     return Split(arrange(positive.train, negative.train), arrange(positive.held_out, negative.held_out))
 
@@ -48,7 +50,7 @@ def _whole(problem: Problem) -> str:
     return f"{problem.prompt}{problem.demonstration}"
 
 
-def _sentences(source: Path, name: str) -> list[Problem]:
+def _sentences(source: Path, name: str, settings: TaskSettings) -> list[Problem]:
     try:
         if source.is_dir():
             content = next(source.rglob(name)).read_bytes()
@@ -62,7 +64,8 @@ def _sentences(source: Path, name: str) -> list[Problem]:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"cannot read {source} as an archive ({reason}). {_REMEDY}") from None
     problems = []
-    for number, line in enumerate(decode(content, name).split("\n"), 1):
+    text = decode(content, name, settings.encoding or _ENCODINGS, "damaged-text" not in settings.allow, flags=True)
+    for number, line in enumerate(text.split("\n"), 1):
         words = line.split()
         if words:
             opening, rest = " ".join(words[:_OPENING]), "".join(f" {word}" for word in words[_OPENING:])

@@ -6,6 +6,7 @@ from pathlib import Path
 from nanorl.data.download import fetch
 from nanorl.data.problems import Problem, Split, hold_out, tenth_by_hash
 from nanorl.data.reader import read_problems
+from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError
 
 URL = "https://openaipublic.blob.core.windows.net/summarize-from-feedback"
@@ -14,7 +15,7 @@ COMPARISONS = [f"dataset/comparisons/batch{number}.json" for number in (*range(3
 _REMEDY = "Pass one file as --data, or a folder with the comparisons as batch*.json and the posts as train.jsonl."
 
 
-def load(data: Path | None, pairs: bool) -> Split:
+def load(data: Path | None, pairs: bool, settings: TaskSettings) -> Split:
     """Posts recur, within the comparisons and in both sets. So one is held out by its title, from every stage."""
     if data is None:
         files = [fetch(f"{URL}/{name}", "tldr", _REMEDY) for name in (COMPARISONS if pairs else POSTS)]
@@ -25,7 +26,8 @@ def load(data: Path | None, pairs: bool) -> Split:
             raise UserError(f"{data} holds no {' or '.join(patterns)}. {_REMEDY}")
     else:
         files = [data]
-    problems = [_tidy(problem) for file in files for problem in read_problems(file)]
+    reading = TaskSettings(encoding=settings.encoding, allow=(*settings.allow, "control-characters"))  # as on Reddit
+    problems = [_tidy(problem) for file in files for problem in read_problems(file, reading)]
     titles = [" ".join(str(problem.prompt).partition("POST:")[0].split()) for problem in problems]
     return hold_out(problems, titles, tenth_by_hash(titles))
 

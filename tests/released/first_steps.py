@@ -1,6 +1,6 @@
 """The short runs whose metrics fixtures/release-1.json holds. They were recorded with release 0.1.0's code."""
 
-from tests.support import FIRST_RL_ALGORITHMS, QUICK, REWARDS, ROOT
+from tests.support import FIRST_RL_ALGORITHMS, QUICK, REWARDS, ROOT, fitting
 
 START = ROOT / "tests" / "fixtures" / "format-1" / "start"
 COMMON = QUICK | {"model": START, "prompts_per_step": 5, "max_new_tokens": 6, "micro_batch_tokens": 45}
@@ -16,4 +16,4 @@ CASES["reward"] = {"algo": "reward", "reward": (), "data": ROOT / "data" / "pref
 
 
 def jobs(folder):
-    return [COMMON | case | {"out": folder / name} for name, case in CASES.items()]
+    return [fitting(COMMON, case | {"out": folder / name}) for name, case in CASES.items()]

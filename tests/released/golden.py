@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import QUICK, REWARDS, RL_ALGORITHMS, ROOT, metrics, samples, weights
+from tests.support import QUICK, REWARDS, RL_ALGORITHMS, ROOT, fitting, metrics, samples, weights
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STOPPED = FIXTURES / "format-1-lora"  # its base model adds small numbers, with the calculator about half of the time
@@ -30,7 +30,7 @@ CASES = {name: {"algo": name, "kl_coef": 0.1} for name in (*RL_ALGORITHMS, "reje
 
 
 def jobs(folder):
-    return [COMMON | case | {"out": folder / name} for name, case in CASES.items()]
+    return [fitting(COMMON, case | {"out": folder / name}) for name, case in CASES.items()]
 
 
 def results(out):

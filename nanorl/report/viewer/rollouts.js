@@ -147,6 +147,6 @@ function showAnswers(run, problem) {
   byId("held-out-count").textContent = thinning(run.eval, "evaluation");
   const cards = element("div", { class: "side-by-side" });
   showSome(cards, evaluations, (lines) => lines.map((line) => rolloutElement(run, line, scale, null, `Step ${line.step}`)));
-  const title = element("h3", {}, `Held-out problem ${problem + 1}`, goldOf(first));
+  const title = element("h3", {}, `Evaluation problem ${problem + 1}`, goldOf(first));
   byId("answers").replaceChildren(element("div", { class: "group" }, title, promptElement(first), cards));
 }
