@@ -41,6 +41,7 @@ from tests.support import (
     QUICK,
     RL_ALGORITHMS,
     ROOT,
+    fitting,
     flags,
     metrics,
     random_model,
@@ -247,7 +248,9 @@ class Checks:
 
     def settings(self, **changes):
         short = {} if self.gpu else {"max_new_tokens": 3, "prompts_per_step": 2, "eval_problems": 1}
-        return QUICK | {"model": self.models["llama"], "device": self.device.type, "kl_coef": 0.1} | short | changes
+        return fitting(
+            QUICK | {"model": self.models["llama"], "device": self.device.type, "kl_coef": 0.1} | short, changes
+        )
 
     def training(self, name, **changes):
         out = self.scratch / f"training-{name}"

@@ -8,7 +8,7 @@ from nanorl.data.settings import TaskSettings
 from nanorl.run import hardware
 from nanorl.tasks import generated, gsm8k, loading, sentiment, tldr
 from nanorl.tasks.evaluation import best_of_k, majority_at_k, pass_at_k, summarise
-from nanorl.tasks.loading import some_of
+from nanorl.tasks.loading import overlap, some_of
 from nanorl.tasks.reward_model import RewardModel
 from tests.rewards import zero
 
@@ -18,6 +18,7 @@ __all__ = [
     "gsm8k",
     "hardware",
     "majority_at_k",
+    "overlap",
     "pass_at_k",
     "sentiment",
     "some_of",

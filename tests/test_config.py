@@ -134,8 +134,9 @@ def test_a_config_of_8100_rows_prints_as_their_number():
         {"data": QUESTIONS, "reward": ["answer", f"{REWARDS}:zero@0.5"], "system_prompt": '-It\'s "so",\n$HOME `x`'},
         {"algo": HIGH_ENTROPY, "set": ["top_share=0.5"]},
         {"algo": "sft", "recipe": ROOT / "examples" / "passages.toml", "model": "MODEL", "raw": True},
+        {"algo": "dpo", "data": ROOT / "data" / "preferences.jsonl"},
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_the_settings_of_a_dry_run_can_be_pasted_back_as_flags(settings, model, capsys):
     config = Config(**{name: model if value == "MODEL" else value for name, value in settings.items()})

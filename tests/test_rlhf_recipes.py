@@ -12,7 +12,7 @@ import pytest
 from nanorl import Config, UserError
 from nanorl.data.reader import read_problems
 from nanorl.run.cli import main
-from tests.internals import load_split, sentiment, tldr
+from tests.internals import load_split, overlap, sentiment, tldr
 from tests.support import flags, metrics, random_model, train_without_curves
 
 POSTS = [{"subreddit": "cats", "title": f"t{i}", "post": 'a, "b"\nc', "summary": f"s{i}"} for i in range(60)]
@@ -146,10 +146,10 @@ def test_a_recipes_clip_range_goes_only_to_an_algorithm_that_clips_the_same_thin
     assert [config.clip_high for config in configs] == [0.2, 4e-4, 4]
 
 
-def test_eval_data_is_read_as_the_tasks_own_and_its_overlap_is_reported(tmp_path, capsys):
+def test_eval_data_is_read_as_the_tasks_own_and_its_overlap_is_counted(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(lines(POSTS))
     task = load_split("tldr", tmp_path / "a.jsonl", tmp_path / "a.jsonl")
-    assert all(p.raw for p in task.held_out) and f"{len(task.train)} of 60 evaluation" in capsys.readouterr().err
+    assert all(p.raw for p in task.held_out) and overlap(task.train, task.held_out) == len(task.train) < 60
 
 
 def test_the_last_stage_alone_says_what_comes_first(capsys):

@@ -100,12 +100,10 @@ def test_a_broken_row_is_named(line, said, tmp_path):
         read_problems(tmp_path / "a.jsonl")
 
 
-def test_repeats_and_overlap_are_reported_and_a_lone_file_is_split_by_prompt(tmp_path, capsys):
+def test_repeats_are_reported_and_a_lone_file_is_split_by_prompt(tmp_path, capsys):
     path = write_rows(tmp_path / "a.jsonl", [{"prompt": str(i % 3)} for i in range(300)])
-    load_split(data=path, eval_data=path)
-    said = capsys.readouterr().err
-    assert "300 rows but only 3 different prompts" in said and "300 of 300 evaluation prompts are also in" in said
     task = load_split(data=path)
+    assert "300 rows but only 3 different prompts" in capsys.readouterr().err
     assert len(task.held_out) == 100 and task.held_out[0].prompt not in {p.prompt for p in task.train}
 
 

@@ -28,6 +28,7 @@ from tests.support import (
     SMOLLM,
     assert_identical_runs,
     assert_same_run_up_to_rounding,
+    fitting,
     metrics,
     random_model,
     samples,
@@ -42,7 +43,7 @@ WITH_TIES = {"reward": f"{REWARDS}:starts_odd", "epochs": 1, "mini_batches": 1, 
 
 def watched_run(model, out, **settings):
     """Its trainer, its updates, and the number of prompts that the policy has read in those updates."""
-    config = Config(**QUICK | {"model": model, "out": out, "data": FEW_SUMS} | settings)
+    config = Config(**fitting(QUICK, {"model": model, "out": out, "data": FEW_SUMS} | settings))
     updates, prompts = [], []
 
     def count_prompts(model, inputs):

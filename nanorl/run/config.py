@@ -183,7 +183,9 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     _refuse_unused(top.get("algo", Config.algo), top)
 
     for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
-    layers = [algorithm.defaults, for_tiny_model, catalog.entry(top["task"]).defaults, top]
+    suggested = for_tiny_model | catalog.entry(top["task"]).defaults
+    suggested = {name: value for name, value in suggested.items() if name not in unused_for_sampling(algorithm)}
+    layers = [algorithm.defaults, suggested, top]
     values = settle(Config, layers, algorithm.settings, algorithm.source)
     # A rate that the user did not give is meant for all the weights, unless it is that of a recipe for LoRA.
     for rate in ("lr", "critic_lr"):

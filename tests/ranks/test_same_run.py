@@ -18,6 +18,7 @@ from tests.support import (
     ROOT,
     assert_identical_runs,
     assert_same_run_up_to_rounding,
+    fitting,
     flags,
     metrics,
     random_model,
@@ -81,7 +82,7 @@ def runs(model, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     (root / "hit.py").write_text("def f(hit):\n    return [x or 0 for x in hit]\n")
     five = write_rows(root / "five.jsonl", [{"prompt": str(i), "hit": i == 4} for i in range(5)])
-    cases = {name: COMMON | {"model": model} | case for name, case in CASES.items()}
+    cases = {name: fitting(COMMON, {"model": model} | case) for name, case in CASES.items()}
     cases["tied"] |= {"model": random_model(root / "tied", tie_word_embeddings=True)}
     for name in ("reward", "lora reward", "dpo", "lora dpo"):
         cases[name] |= {"data": vowel_pairs(root / "pairs.jsonl")}
