@@ -84,7 +84,7 @@ def train_without_curves(**settings):
 def fitting(quick, settings):
     """`settings` over `quick`, which loses its group size if the algorithm does not sample."""
     algo = (quick | settings).get("algo", "grpo")
-    samples = load_algorithm(str(algo) if isinstance(algo, Path) else algo).source == "samples"
+    samples = callable(algo) or load_algorithm(str(algo) if isinstance(algo, Path) else algo).source == "samples"
     return {name: value for name, value in quick.items() if samples or name != "group_size"} | settings
 
 

@@ -27,6 +27,7 @@ from tests.support import (
     REWARDS,
     ROOT,
     assert_identical_runs,
+    fitting,
     flags,
     metrics,
     random_model,
@@ -236,7 +237,8 @@ def test_read_metrics_and_load_name_what_is_missing(tmp_path):
 def test_a_loop_of_ones_own_is_the_run_that_train_makes(name, model, tmp_path):
     sizes = {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 12, "kl_coef": 0.1}
     teacher = model if BUILT_IN[name].teacher else None
-    out = train(model, tmp_path / "run", algo=name, data=ROWS, eval_data=ROWS, seed=5, teacher=teacher, **sizes)
+    settings = fitting(sizes, {"algo": name, "data": ROWS, "eval_data": ROWS, "seed": 5, "teacher": teacher})
+    out = train(model, tmp_path / "run", **settings)
 
     policy, hp = nanorl.load(model, device="cpu"), Hyperparameters(**sizes)
     source = nanorl.make_source(policy, ROWS, rewards.odd_share, hp, algo=BUILT_IN[name], seed=5)
