@@ -210,10 +210,10 @@ def test_a_flag_for_sampling_is_refused_where_nothing_samples(algo, setting, tmp
             Config(data=PAIRS, **given)
 
 
-def test_sfts_evaluation_samples_at_the_temperature(model, tmp_path):
-    runs = [train(model, tmp_path / str(x), algo="sft", data=FEW_SUMS, steps=0, temperature=x) for x in (0.01, 1.0)]
-    cold, warm = (metrics(out)[0] for out in runs)
-    assert cold["eval/loss"] == warm["eval/loss"] and cold["eval/length"] != warm["eval/length"]
+def test_sft_refuses_a_temperature_and_is_evaluated_at_that_of_its_task():
+    with pytest.raises(UserError, match="--temperature does nothing to what SFT learns"):
+        Config(algo="sft", temperature=0.7)
+    assert Config(algo="sft", task="word-problems").temperature == 0.7
 
 
 def test_a_recipes_suffix_may_be_in_capitals(tmp_path, monkeypatch):

@@ -51,8 +51,8 @@ def test_a_file_that_names_a_built_in_algorithm_is_that_algorithm(name, model, t
 
 
 def test_a_variant_of_sft_imitates_the_data_whatever_its_defaults(model, tmp_path):
-    mine = train(model, tmp_path / "a", algo=replace(SFT, defaults={}), temperature=0.5)
-    assert_identical_runs(mine, train(model, tmp_path / "b", algo="sft", temperature=0.5))
+    mine = train(model, tmp_path / "a", algo=replace(SFT, defaults={}))
+    assert_identical_runs(mine, train(model, tmp_path / "b", algo="sft"))
 
 
 def test_no_code_tests_an_algorithms_name():

@@ -185,6 +185,9 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
     suggested = for_tiny_model | catalog.entry(top["task"]).defaults
     suggested = {name: value for name, value in suggested.items() if name not in unused_for_sampling(algorithm)}
+    usual_temperature = (suggested | recipe).get("temperature", Config.temperature)  # SFT's evaluation samples at it
+    if algorithm.source == "demonstrations" and top.get("temperature", usual_temperature) != usual_temperature:
+        raise UserError("--temperature does nothing to what SFT learns. To evaluate at it, give it to sample.py.")
     layers = [algorithm.defaults, suggested, top]
     values = settle(Config, layers, algorithm.settings, algorithm.source)
     # A rate that the user did not give is meant for all the weights, unless it is that of a recipe for LoRA.
