@@ -68,7 +68,7 @@ def test_log_probs_scores_and_gradients_are_those_of_plain_attention(model, way,
     monkeypatch.setattr(attention, "SHORT_ROW", 10_000)
     expected = results()
     monkeypatch.setattr(attention, "SHORT_ROW", 0)
-    monkeypatch.delattr("nanorl.packing.Packing.attend")
+    monkeypatch.setattr("nanorl.packing.F", None)  # so that the plain attention cannot run
     torch.testing.assert_close(results(), expected)
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanorl.engine.edits import is_edited
 from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH, falling_back, waves
 from nanorl.model import Attend
 from nanorl.packing import Packing
@@ -38,7 +39,8 @@ class Span(NamedTuple):
 
 def without_padding(packing: Packing, prompt_length: Tensor, width: int) -> Attend:
     """It equals `packing.attend`, which is as fast for a small model's short rows on a CPU."""
-    if packing.tokens.is_cpu and width < SMALL_WIDTH and packing.index.shape[1] <= SHORT_ROW:
+    is_small = packing.tokens.is_cpu and width < SMALL_WIDTH and packing.index.shape[1] <= SHORT_ROW
+    if is_small or is_edited("attention"):
         return packing.attend
     # A prompt that the next row shares is a span of its own, so that the group's completions can share a bucket.
     first_token = packing.index[:, 0]

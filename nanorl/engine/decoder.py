@@ -9,6 +9,7 @@ from torch import Tensor
 from nanorl.drawing import Sampling, draw
 from nanorl.engine import chunked_logits, decode_attention, graphs, packed_weights
 from nanorl.engine.decode_attention import Slots
+from nanorl.engine.edits import is_edited
 from nanorl.engine.paged_cache import PagedCache
 from nanorl.engine.self_check import falling_back, has_triton, waves
 from nanorl.model import Transformer
@@ -81,7 +82,7 @@ def draw_in_triton(logits: Tensor, uniform: Tensor, temperature: float) -> Drawn
 
 @functools.cache
 def draw_kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
-    if not has_triton(device) or dtype == torch.float64:
+    if not has_triton(device) or dtype == torch.float64 or is_edited("draw"):
         return False
     with falling_back("the Triton kernels for drawing tokens"):
         logits = waves(3, 5000, device=device, dtype=dtype)

@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from nanorl import model as plain
+from nanorl.engine.edits import is_edited, is_plain
 from nanorl.engine.self_check import SMALL_WIDTH, falling_back, has_triton, waves
 from nanorl.model import MLP, Architecture, Attend, Attention, Block, Norm, Transformer, precise
 
 
 def applies_to(arch: Architecture) -> bool:
-    return arch.width >= SMALL_WIDTH and not arch.neox and arch.rope_share == 1
+    return arch.width >= SMALL_WIDTH and not arch.neox and arch.rope_share == 1 and not is_edited("model")
 
 
 def fuse(model: Transformer) -> None:
@@ -29,16 +31,32 @@ def fuse(model: Transformer) -> None:
             layer.__class__ = fused[type(layer)]
 
 
+def _plain_code() -> tuple[Any, ...]:
+    return Norm.forward, Attention.forward, MLP.forward, Block.forward, plain.rotate
+
+
+def _is_patched() -> bool:
+    """A notebook may replace a method after its model was built."""
+    return _plain_code() != _AS_IMPORTED
+
+
+_AS_IMPORTED = _plain_code()
+
+
 class FusedNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
+        if _is_patched():
+            return super().forward(x)
         return _run(_Norm, x, self.weight, self.eps)
 
 
 class FusedAttention(Attention):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, onto: Tensor | None = None) -> Tensor:
+        if _is_patched():
+            return super().forward(x, cos, sin, attend)
         heads, kv_heads, _ = self.heads
         qk, v = self.qkv(x).view(len(x), sum(self.heads), -1).split([heads + kv_heads, kv_heads], dim=1)
-        if isinstance(self.q_norm, Norm):
+        if not (is_plain(self.q_norm, nn.Identity) and is_plain(self.k_norm, nn.Identity)):
             q, k = qk.split([heads, kv_heads], dim=1)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
         q, k = _run(_Rotation, qk, cos, sin).split([heads, kv_heads], dim=1)
@@ -47,12 +65,16 @@ class FusedAttention(Attention):
 
 class FusedMLP(MLP):
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        if _is_patched():
+            return super().forward(x)
         return _output(self.down, _run(_Gate, self.up(x)), onto)
 
 
 class FusedBlock(Block):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        if self.parallel_residual or not (x.is_cuda and torch.is_inference_mode_enabled()):
+        adds_in_place = x.is_cuda and torch.is_inference_mode_enabled() and not self.parallel_residual
+        is_ours = is_plain(self.attention, FusedAttention) and is_plain(self.mlp, FusedMLP) and not _is_patched()
+        if not (adds_in_place and is_ours):
             return super().forward(x, cos, sin, attend)
         x = self.attention(self.attention_norm(x), cos, sin, attend, onto=x)
         return self.mlp(self.mlp_norm(x), onto=x)
@@ -62,7 +84,7 @@ def _output(layer: nn.Linear, x: Tensor, onto: Tensor | None) -> Tensor:
     """While a GPU samples, the matrix product adds itself `onto` the residual stream, in place. That saves a kernel."""
     if onto is None:
         return layer(x)
-    if type(layer) is nn.Linear and layer.bias is None and adds_in_float32(x.device, x.dtype):
+    if is_plain(layer, nn.Linear) and layer.bias is None and adds_in_float32(x.device, x.dtype):
         return torch.addmm(onto, x, layer.weight.T, out_dtype=torch.float32, out=onto)
     return onto + layer(x)
 

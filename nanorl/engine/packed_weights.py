@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nanorl.engine.edits import is_edited, is_plain
 from nanorl.engine.self_check import SMALL_WIDTH, falling_back
 from nanorl.model import Transformer
 
@@ -29,10 +30,12 @@ def for_few_rows(model: Transformer) -> Callable[..., Any]:
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
     if not (output.is_cpu and packs(model.arch.width, weight_bytes) and packing_works(output.dtype)):
         return model
+    if is_edited("model"):  # it may now use its matrices in other ways
+        return model
     # deepcopy takes these objects as already copied. So the copy shares the norms, and gets packed linear layers.
     substitutes: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
     for module in model.blocks.modules():
-        if type(module) is nn.Linear:  # a subclass may compute more than its weight says, as an adapter does
+        if isinstance(module, nn.Linear) and is_plain(module, nn.Linear):
             substitutes[id(module)] = PackedLinear(module.weight, module.bias)
     head = PackedLinear(output)
     return functools.partial(copy.deepcopy(model, substitutes), read=lambda hidden, _: head(hidden))

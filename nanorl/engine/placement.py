@@ -36,6 +36,9 @@ def build(
     if sharded or offload:
         parallel.shard(model, device, compute_dtype or dtype, offload)
     model.to_empty(device="cpu" if offload else device)
+    if list(model.buffers()):  # only an edited model.py has any. No file holds them, so they must be computed.
+        for name, buffer in Transformer(arch).named_buffers():
+            model.get_buffer(name).copy_(buffer)
     for name, parameter in model.named_parameters():
         value = adapters[name] if name in adapters else weights(name)
         parallel.piece(parameter).copy_(value.detach()[parallel.piece_rows(parameter)])
