@@ -171,7 +171,8 @@ def random_batch(prompts: int = 4, group: int = 6) -> Rollouts:
     batch = Rollouts.of(episodes, torch.device("cpu"), torch.float64)
     logp, ref_logp, value = -2 * torch.rand(3, *batch.acted.shape, dtype=torch.float64) * batch.acted
     score = torch.randn(len(batch), dtype=torch.float64)
-    return replace(batch, score=score, sampler_logp=logp, old_logp=logp, ref_logp=ref_logp, old_value=value)
+    batch = replace(batch, recorded_ref_logp=ref_logp, recorded_old_value=value)
+    return replace(batch, score=score, sampler_logp=logp, old_logp=logp)
 
 
 def weighed(algorithm: Algorithm, batch: Rollouts, **settings: Any) -> Rollouts:

@@ -118,7 +118,7 @@ class Words:
     def every_text(self) -> Rollouts:
         """In dictionary order. An expectation is then an exact sum over these rows."""
         texts = itertools.product(range(self.words), repeat=self.length)
-        return self._scored([Episode([0], 0, list(text), [0.0] * self.length) for text in texts])
+        return self._scored([Episode([0], 0, list(text)) for text in texts])
 
     def _scored(self, episodes: list[Episode]) -> Rollouts:
         batch = Rollouts.of(episodes, CPU)

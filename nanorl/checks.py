@@ -1,5 +1,6 @@
 """Mistakes in a loop or an algorithm of one's own that would otherwise train on, with a wrong gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from nanorl.hyperparameters import Hyperparameters
 from nanorl.learner import Learner
 from nanorl.losses import Algorithm
 from nanorl.model import Transformer
-from nanorl.rollouts import Rollouts
+from nanorl.rollouts import MAX_REWARD, Rollouts
 from nanorl.support.console import UserError, brief
 
 
@@ -30,6 +31,10 @@ def batch_fits(algorithm: Algorithm, hp: Hyperparameters, batch: Rollouts) -> No
                 f"this batch was collected with the {name} {batch.collected_with[name]}, and the trainer needs "
                 f"{needed}. Give make_source and Trainer the same algorithm and the same hp."
             )
+    if (batch.score.abs() >= MAX_REWARD).any():
+        raise UserError(
+            f"a score of this batch is beyond {MAX_REWARD:g}, which float32 cannot train on. Scale it down."
+        )
     if algorithm.compares_in_group and batch.groups == len(batch):
         raise UserError("this algorithm compares the answers to one prompt, but each prompt has only one.")
     if algorithm.source == "pairs" and (2 * batch.groups != len(batch) or not batch.acted.any(-1).all()):
@@ -54,6 +59,22 @@ def models_fit(
         raise UserError("the teacher is the very model that learns, so it has nothing to teach. Give another.")
     if algorithm.critic and not (isinstance(critic, Learner) and critic.model.arch.scalar_head):
         raise UserError("this algorithm needs a critic with a scalar head, such as policy.critic(lr).")
+
+
+def shaped(shape: Callable[[Rollouts, Hyperparameters], Rollouts], batch: Rollouts, hp: Hyperparameters) -> Rollouts:
+    """`shape(batch, hp)`. The reward is already made from the score, and the advantages and weights come later."""
+    before = {name: getattr(batch, name).clone() for name in ("score", "advantage", "weight")}
+    result = shape(batch, hp)
+    if not isinstance(result, Rollouts):
+        raise UserError(f"the algorithm's shape must return the batch, not {_describe(result)}.")
+    for name, old in before.items():
+        new = getattr(result, name)
+        if new.shape != old.shape or not ((new == old) | (new.isnan() & old.isnan())).all():
+            raise UserError(
+                f"the algorithm's shape changed batch.{name}, which would have no effect. Change batch.reward, which "
+                "is [rows, time]: nanorl.rollouts.on_last_action puts an amount on each row's last token."
+            )
+    return result
 
 
 def per_token(part: str, result: Any, batch: Rollouts) -> Tensor:

@@ -12,6 +12,7 @@ from random import Random
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from nanorl import checks
 from nanorl.drawing import Sampling
@@ -40,6 +41,9 @@ class Task(Protocol):
 
     def score(self, envs: Sequence[Env], episodes: Sequence[Episode], step: int) -> None:
         """Set each episode's `reward` and its `log`. Reward functions may read `step`, the number of earlier steps."""
+
+    def charge_cut_off(self, episodes: Sequence[Episode]) -> None:
+        """Keep a limit from paying, as limits.py does. This sees the scored episodes of all ranks together."""
 
     def playing(self) -> AbstractContextManager[None]:
         """Environments are made, played and scored within this block. At its end they are closed."""
@@ -111,7 +115,7 @@ class Source:
         greedy = play_on_all_ranks(model, task, groups, 1, self.sampling.greedy(), self.steps, self.clock)
         self.greedy_episodes += greedy
         greedy_score = Rollouts.of(greedy, self.device).score  # [prompts]
-        return replace(batch, greedy_score=greedy_score.repeat_interleave(self.hp.group_size))
+        return replace(batch, recorded_greedy_score=greedy_score.repeat_interleave(self.hp.group_size))
 
 
 def play_and_score(
@@ -138,7 +142,9 @@ def play_on_all_ranks(
     shares = parallel.gather(lambda: play_and_score(model, task, mine, samples, sampling, step, clock))
     # A Ctrl-C may have killed a reward function's own process, and so spoiled a score. Never train on that.
     parallel.gather(signals.stop_if_asked)
-    return [episode for share in shares for episode in share]
+    episodes = [episode for share in shares for episode in share]
+    task.charge_cut_off(episodes)
+    return episodes
 
 
 def fill_batch(rounds: Iterable[Rollouts], algorithm: Algorithm, hp: Hyperparameters) -> Rollouts:
@@ -147,16 +153,25 @@ def fill_batch(rounds: Iterable[Rollouts], algorithm: Algorithm, hp: Hyperparame
     After `max_refills` further rounds it gives up, and then the batch is smaller, or empty.
     """
     hp = algorithm.with_defaults(hp)
-    kept = []
+    kept: list[Rollouts] = []
     for batch in rounds:
         if algorithm.keep is None:
             return batch
+        batch = replace(batch, group=_unused_numbers(batch, kept), reward=batch.placed_score())
         wanted = checks.per_group(algorithm.keep(batch, hp), batch)  # [prompts]
         group_size = len(batch) // batch.groups
         kept.append(batch[wanted.repeat_interleave(group_size)])
         if sum(part.groups for part in kept) >= hp.prompts_per_step or len(kept) > hp.max_refills:
             break
     return Rollouts.join(kept)[: hp.prompts_per_step * group_size]
+
+
+def _unused_numbers(batch: Rollouts, kept: list[Rollouts]) -> Tensor:  # [rows]
+    """Two groups with one number and one prompt would become one group. So if a number repeats, we give new ones."""
+    numbers = torch.cat([part.group[part.starts_group] for part in [*kept, batch] if part])
+    if len(numbers.unique()) == len(numbers):
+        return batch.group
+    return numbers.max() + batch.starts_group.cumsum(0)
 
 
 def numbered(groups: Sequence[list[Episode]], numbers: range) -> list[Episode]:

@@ -70,6 +70,7 @@ class Row:
         if step.reward is not None:
             self.episode.append_reward(step.reward)
         self.episode.finished = step.terminated
+        self.episode.truncated = step.truncated and not step.terminated
         self.done = step.terminated or step.truncated
         self.action, self.turn_ended = [], False
 

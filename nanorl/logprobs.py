@@ -10,6 +10,7 @@ from nanorl.engine import attention, chunked_logits
 from nanorl.model import Transformer, precise
 from nanorl.packing import Packing
 from nanorl.rollouts import Rollouts
+from nanorl.support.console import UserError
 
 
 def project(hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -22,8 +23,14 @@ def project(hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) 
     return logp.gather(-1, chosen[:, None])[:, 0].clone(), entropy  # FSDP must not be given a view
 
 
-def token_logprobs(model: Transformer, batch: Rollouts, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-    """log pi(token t | the tokens before it), and the entropy of that choice. 0 where the policy did not act."""
+def token_logprobs(model: Transformer, batch: Rollouts, temperature: float | None = None) -> tuple[Tensor, Tensor]:
+    """log pi(token t | the tokens before it), and the entropy of that choice. 0 where the policy did not act.
+
+    Without a `temperature`, it is the one at which the batch was sampled.
+    """
+    temperature = temperature or batch.temperature
+    if temperature is None:
+        raise UserError("the rows of this batch were sampled at different temperatures. Give token_logprobs one.")
     read = partial(project, chosen=batch.tokens[batch.acted], temperature=temperature)
     logp, entropy = _at_parents(model, batch, read)
     return _to_rows(logp, batch), _to_rows(entropy, batch)  # [rows, time] each

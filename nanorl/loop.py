@@ -36,9 +36,9 @@ def with_advantages(algorithm: Algorithm, batch: Rollouts, hp: Hyperparameters) 
         reward = reward - ppo.kl_penalty(batch, hp)
     batch = replace(batch, reward=reward, ignored=batch.score.isnan())  # no score is not a score of 0
     if algorithm.shape:
-        batch = algorithm.shape(batch, hp)
+        batch = checks.shaped(algorithm.shape, batch, hp)
     if algorithm.critic:
-        batch = replace(batch, value_target=ppo.value_targets(batch, hp))
+        batch = replace(batch, recorded_value_target=ppo.value_targets(batch, hp))
     return replace(batch, advantage=algorithm.advantages(batch, hp))
 
 
@@ -124,12 +124,13 @@ class Trainer:
             logp, entropy = self._record(partial(forward, self.policy.model, self.hp), batch).unbind(-1)
             batch = replace(batch, old_logp=logp, recorded_entropy=entropy)
         if self.reference is not None:
-            batch = replace(batch, ref_logp=self._record(partial(self.reference_logp, self.reference), batch))
+            logp = self._record(partial(self.reference_logp, self.reference), batch)
+            batch = replace(batch, recorded_ref_logp=logp)
         if self.teacher is not None:
             logp = self._record(partial(teacher_logprobs, self.teacher, self.hp), batch)
             batch = replace(batch, recorded_teacher_logp=logp)
         if self.critic is not None:
-            batch = replace(batch, old_value=self._record(partial(token_values, self.critic.model), batch))
+            batch = replace(batch, recorded_old_value=self._record(partial(token_values, self.critic.model), batch))
         batch = with_advantages(self.algorithm, batch, self.hp)
         checks.per_token("shaped reward", batch.reward, batch)
         return replace(batch, advantage=checks.per_token("advantages", batch.advantage, batch))

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from nanorl.support.console import UserError
 
+MAX_REWARD = 1e15  # the squares of larger ones may overflow float32, as in a standard deviation
+
 
 @dataclass(eq=False)
 class Episode:
@@ -24,13 +26,15 @@ class Episode:
     prompt: list[int]
     group: int = 0
     completion: list[int] = field(default_factory=list)  # actions and observations, in the order that they came
-    logp: list[float] = field(default_factory=list)  # one for each token of the completion
+    logp: list[float] = field(default_factory=list)  # one for each token of the completion, if it was sampled
     finished: bool = False  # it reached its own end, and was not cut off by a limit
     told: set[int] = field(default_factory=set)  # the positions in the completion that hold observation tokens
     reward: float | None = None  # the sum of the environment's rewards. A task then sets the total, or NaN if none.
     turn_rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by each turn's last position
     entropy: list[float] = field(default_factory=list)  # one for each action token, if the sampler has recorded it
     log: dict[str, Any] = field(default_factory=dict)  # its line of samples.jsonl, which the metrics read too
+    truncated: bool = False  # its environment cut it off, as a limit on turns does
+    temperature: float = 1.0  # that of `logp`
 
     @property
     def acted(self) -> list[bool]:
@@ -56,38 +60,48 @@ class Episode:
             self.logp.append(0.0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class Rollouts:
     # Recorded by the sampler.
     tokens: Tensor  # [rows, time]
     acted: Tensor  # [rows, time]: the policy chose this token. True for the EOS (stop) token too.
-    sampler_logp: Tensor  # [rows, time]
+    sampler_logp: Tensor  # [rows, time]: NaN for the actions of an Episode without `logp`
     prompt_length: Tensor  # [rows]
     length: Tensor  # [rows]: prompt and completion together
     finished: Tensor  # [rows]: it reached its own end, and was not cut off by a limit
     group: Tensor  # [rows]: a number that the rows of a group share
     turn_reward: Tensor | None = None  # [rows, time]: the environment's reward for each turn, on its last action token
     sampler_entropy: Tensor | None = None  # [rows, time]: only engine/scheduler.py records it
+    temperature: float | None = 1.0  # that of `sampler_logp`; None if the rows differ in it
     # Filled in by collect.py.
     score: Tensor  # [rows]: the episode's total reward; NaN where no reward applied
-    greedy_score: Tensor  # [rows]: the score of the greedy answer to this row's prompt (ReMax)
     step: int = 0  # the training step that this batch is for, counted from 1
     collected_with: dict[str, Any] | None = None  # the source's settings, which the trainer checks against its own
     # Filled in by loop.py. The old policy is the policy as it was before this batch's updates.
     ignored: Tensor  # [rows]: this row stays out of the loss
     reward: Tensor  # [rows, time]: `placed_score`, minus any penalties
     old_logp: Tensor  # [rows, time]: under the old policy; the sampler's, until the trainer has its own
-    recorded_entropy: Tensor | None = None  # read it as `old_entropy`
-    ref_logp: Tensor  # [rows, time]: under the reference model
-    recorded_teacher_logp: Tensor | None = None  # read it as `teacher_logp`
-    old_value: Tensor  # [rows, time]: what the critic expected just before this token was chosen
-    value_target: Tensor  # [rows, time]: what it should have expected
     advantage: Tensor  # [rows, time]
     weight: Tensor  # [rows, time]: this token's share of the loss
+    # Only for an algorithm that asks for them. Read them through the properties below, such as `batch.ref_logp`.
+    recorded_entropy: Tensor | None = None
+    recorded_ref_logp: Tensor | None = None
+    recorded_teacher_logp: Tensor | None = None
+    recorded_old_value: Tensor | None = None
+    recorded_value_target: Tensor | None = None
+    recorded_greedy_score: Tensor | None = None
+
+    def __init__(self, **fields: Any) -> None:
+        """Like any dataclass's, but `replace(batch, ref_logp=x)` sets `recorded_ref_logp`."""
+        for name in fields.keys() - self.__dataclass_fields__.keys():
+            if f"recorded_{name}" not in self.__dataclass_fields__:
+                raise TypeError(f"Rollouts has no field {name}")
+            fields[f"recorded_{name}"] = fields.pop(name)
+        vars(self).update(fields)
 
     @staticmethod
     def of(episodes: Sequence[Episode], device: torch.device, dtype: torch.dtype = torch.float32) -> "Rollouts":
-        """Pad the episodes into one batch. What is not known yet is zero."""
+        """Pad the episodes into one batch. The rewards, advantages and weights are zero until loop.py sets them."""
         lengths = [len(e.prompt) + len(e.completion) for e in episodes]
         length = torch.tensor(lengths, device=device)
         prompt_length = torch.tensor([len(e.prompt) for e in episodes], device=device)
@@ -104,21 +118,20 @@ class Rollouts:
         turn_ends = _cells([e.turn_rewards.keys() for e in episodes], prompt_length)
         turn_reward[turn_ends] = _flat([list(e.turn_rewards.values()) for e in episodes], dtype, device)
 
-        per_token = ("reward", "ref_logp", "old_value", "value_target", "advantage", "weight")
-        zeros: dict[str, Any] = {name: torch.zeros_like(sampler_logp) for name in per_token}
+        zeros = {name: torch.zeros_like(sampler_logp) for name in ("reward", "advantage", "weight")}
         return Rollouts(
             tokens=_spread((e.prompt + e.completion for e in episodes), in_row, torch.int64),
             acted=acted,
-            sampler_logp=sampler_logp,
+            sampler_logp=sampler_logp.masked_fill(acted & ~has_logp, math.nan),
             sampler_entropy=_spread([e.entropy for e in episodes], acted, dtype) if has_entropy else None,
-            old_logp=sampler_logp.clone(),
+            temperature=_shared(e.temperature for e in episodes),
+            old_logp=sampler_logp,
             prompt_length=prompt_length,
             length=length,
             finished=torch.tensor([e.finished for e in episodes], device=device),
             group=torch.tensor([e.group for e in episodes], device=device),
             turn_reward=turn_reward,
             score=sampler_logp.new_tensor([e.reward or 0.0 for e in episodes]),
-            greedy_score=sampler_logp.new_zeros(len(episodes)),
             ignored=sampler_logp.new_zeros(len(episodes), dtype=torch.bool),
             **zeros,
         )
@@ -127,10 +140,10 @@ class Rollouts:
     def join(batches: Sequence["Rollouts"]) -> "Rollouts":
         """The rows of all the batches, in order."""
         time = max(batch.tokens.shape[1] for batch in batches)
-        joined: dict[str, Any] = {}
+        joined: dict[str, Any] = {"temperature": _shared(batch.temperature for batch in batches)}
         for name in batches[0]._tensors():
             parts = [getattr(batch, name) for batch in batches]
-            if name == "sampler_entropy" and any(part is None for part in parts):
+            if any(part is None for part in parts):
                 joined[name] = None
                 continue
             if parts[0].ndim == 2:
@@ -153,18 +166,27 @@ class Rollouts:
 
     @property
     def old_entropy(self) -> Tensor:  # [rows, time]: how unsure the old policy was when it chose this token
-        if self.recorded_entropy is None:
-            raise UserError(
-                "to read batch.old_entropy before the loss, an Algorithm must set needs_entropy=True. "
-                "`keep` runs before the trainer, and can never read it."
-            )
-        return self.recorded_entropy
+        return _known(self.recorded_entropy, "old_entropy before the loss", "needs_entropy")
+
+    @property
+    def ref_logp(self) -> Tensor:  # [rows, time]: under the reference model
+        return _known(self.recorded_ref_logp, "ref_logp", "reference")
 
     @property
     def teacher_logp(self) -> Tensor:  # [rows, time]
-        if self.recorded_teacher_logp is None:
-            raise UserError("to read batch.teacher_logp, an Algorithm must set teacher=True. `keep` can never read it.")
-        return self.recorded_teacher_logp
+        return _known(self.recorded_teacher_logp, "teacher_logp", "teacher")
+
+    @property
+    def old_value(self) -> Tensor:  # [rows, time]: what the critic expected just before this token was chosen
+        return _known(self.recorded_old_value, "old_value", "critic")
+
+    @property
+    def value_target(self) -> Tensor:  # [rows, time]: what it should have expected
+        return _known(self.recorded_value_target, "value_target", "critic")
+
+    @property
+    def greedy_score(self) -> Tensor:  # [rows]: the score of the greedy answer to this row's prompt (ReMax)
+        return _known(self.recorded_greedy_score, "greedy_score", "greedy_baseline")
 
     @property
     def starts_group(self) -> Tensor:  # [rows]
@@ -209,6 +231,20 @@ def on_last_action(amount: Tensor, acted: Tensor) -> Tensor:  # [rows], [rows, t
     """A completion is paid when it ends: on the last token that the policy chose."""
     last = acted & (acted.cumsum(-1) == acted.sum(-1, keepdim=True))
     return torch.where(last, amount[:, None], 0.0)
+
+
+def _known(recorded: Tensor | None, name: str, need: str) -> Tensor:
+    if recorded is None:
+        raise UserError(
+            f"to read batch.{name}, an Algorithm must set {need}=True. In a loop of your own, put it into the batch "
+            "with dataclasses.replace. `keep` can never read what the trainer records."
+        )
+    return recorded
+
+
+def _shared(values: Iterable[float | None]) -> float | None:
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 def _flat(lists: Iterable[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """Sampling: the policy writes, one token at a time.
 
-`play` is the loop between agent and environment, and `sample_turn` is the loop over the tokens of one turn.
+`take_turns` is the loop between agent and environment, and `sample_turn` is the loop over the tokens of one turn.
 A token's keys and values never change once they are computed. So we keep them in a KV cache: the prompt is run
 once (the prefill), and after that each new token costs one pass for itself alone (decoding).
 """
@@ -16,6 +16,7 @@ from torch import Tensor
 from nanorl.drawing import Row, Sampling, draw
 from nanorl.engine import scheduler
 from nanorl.env import Env, OneTurn
+from nanorl.limits import charge_cut_off
 from nanorl.model import Transformer
 from nanorl.packing import Packing, unpack
 from nanorl.rollouts import Episode, Rollouts
@@ -48,10 +49,19 @@ def play(
     rows = []
     for group, (envs, seed) in enumerate(zip(groups, seeds, strict=True)):
         for sample, env in enumerate(envs):
-            rows.append(Row(env, Episode(env.reset(), group), Random(f"{seed}/{sample}")))
+            episode = Episode(env.reset(), group, temperature=sampling.temperature or 1.0)
+            rows.append(Row(env, episode, Random(f"{seed}/{sample}")))
     if scheduler.is_needed(model, rows, sampling):
-        return scheduler.play(model, rows, sampling)  # the same episodes, sooner
+        scheduler.play(model, rows, sampling)  # the same episodes, sooner
+    else:
+        take_turns(model, rows, sampling)
+    episodes = [row.episode for row in rows]
+    charge_cut_off(episodes)
+    return episodes
 
+
+def take_turns(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
+    """The policy writes, and the environment answers, until every episode is over."""
     live = rows
     while live:
         sample_turn(model, live, sampling)
@@ -62,7 +72,6 @@ def play(
                 if not row.done:
                     row.episode.append_observation(list(step.observation[: row.tokens_left(sampling)]))
         live = [row for row in live if not row.done and row.tokens_left(sampling) > 0]
-    return [row.episode for row in rows]
 
 
 def sample_turn(model: Transformer, rows: list[Row], sampling: Sampling) -> None:

@@ -70,7 +70,8 @@ def batch_of(mask, dtype=torch.float32, **fields):
     mask = torch.as_tensor(mask).bool()
     episodes = [Episode([], 0, [0] * len(row), [0.0] * len(row), finished=True) for row in mask]
     blank = Rollouts.of(episodes, CPU, dtype)
-    given = {name: torch.as_tensor(x, dtype=getattr(blank, name).dtype) for name, x in fields.items()}
+    blank = replace(blank, ref_logp=blank.reward, old_value=blank.reward, greedy_score=blank.score)  # zeros
+    given = {name: torch.as_tensor(x, dtype=vars(blank).get(name, blank.score).dtype) for name, x in fields.items()}
     return replace(blank, acted=mask, **given)
 
 

@@ -21,7 +21,7 @@ CORE = sorted(
 )
 LAYOUT = [  # from the ground up: each line may import from itself, and from the lines before it
     "support",
-    "model packing rollouts env drawing lora hyperparameters defaults losses",
+    "model packing rollouts limits env drawing lora hyperparameters defaults losses",
     "kernels engine",
     "sampler logprobs learner checks collect loop",
     "storage",

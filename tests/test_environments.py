@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 import signal
@@ -22,6 +23,7 @@ from nanorl import UserError
 from nanorl.collect import TRAINING_SEEDS
 from nanorl.run.cli import main
 from nanorl.tasks.guess import NUMBERS, Guess, random_play
+from tests.cases.board_in_info import Lamps
 from tests.games import Parity
 from tests.hanging import signal_once_it_hangs
 from tests.support import (
@@ -163,8 +165,69 @@ def test_only_a_terminated_episode_is_finished(ending, limit, turns, finished, m
     assert batch.acted.sum(-1).tolist() == (batch.length - batch.prompt_length).tolist()
 
 
-def test_an_episode_that_is_cut_off_in_its_first_turn_scores_zero(model):
-    _, episodes, _ = collect(model, Parity, tokens=1)
+def test_the_model_reads_what_a_game_of_gem_keeps_in_its_info(model):
+    _, episodes, policy = collect(model, Lamps)
+    for episode in episodes:
+        rules, info = Lamps().reset(episode.log["seed"])
+        assert episode.prompt == policy.tokenizer.encode(f"{rules}\n{info['suffix']}")
+
+    class Later(Parity):
+        def reset(self, seed):
+            return [{"role": "user", "content": "Go:"}], super().reset(seed)[1] | {"suffix": "board"}
+
+        def step(self, action):  # as if a wrapper had added the prefix already
+            return "<moved", *super().step(action)[1:4], {"prefix": "<", "suffix": "board"}
+
+    _, (episode, *_), _ = collect(model, Later, tokens=200)
+    assert episode.log["prompt"] == [{"role": "user", "content": "Go:\nboard"}]
+    told, reply = [episode.completion[i] for i in sorted(episode.told)], policy.tokenizer.encode("<\nmoved\nboard")
+    assert told[: len(reply)] == reply
+
+
+def test_the_global_generators_are_seeded_for_a_group_and_then_left_as_the_caller_had_them(model):
+    def draws():
+        return {"python": random.random(), "numpy": np.random.rand(), "torch": float(torch.rand(()))}
+
+    class Secret(Parity):
+        def reset(self, seed):
+            return super().reset(seed)[0], draws()
+
+    policy = nanorl.load(model)
+    source = nanorl.make_source(policy, hp=nanorl.Hyperparameters(prompts_per_step=2), algo="grpo", env=Secret)
+    after = []
+    for collects in (False, True):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        if collects:
+            source.collect(policy.model)
+        after.append(draws())
+    assert after[0] == after[1]
+    for name in after[0]:
+        secrets = {(episode.group, episode.log["info"][name]) for episode in source.episodes}
+        assert len(secrets) == len({secret for _, secret in secrets}) == 2
+
+
+def test_a_huge_number_in_info_and_half_a_surrogate_pair_do_no_harm(model, tmp_path):
+    class Odd(Parity):
+        def reset(self, seed):
+            return "caf" + os.fsdecode(b"\xe9"), super().reset(seed)[1] | {"state": 10**400, "large": 1e308}
+
+    out = play(model, tmp_path, Odd, steps=1)
+    assert metrics(out)[-1]["grad_norm"] > 0 and {row["prompt"] for row in samples(out)} == {"caf?"}
+
+
+def test_the_environments_reward_has_a_weight_and_distillation_can_do_without_it(model, tmp_path):
+    whole, half = (collect(model, Parity, reward=reward)[0] for reward in ((), "environment@0.5"))
+    torch.testing.assert_close((half.score, half.turn_reward), (whole.score / 2, whole.turn_reward / 2))
+    last = metrics(play(model, tmp_path, algo="distill", teacher=model, reward="environment@0", steps=1))[-1]
+    assert abs(last["advantage/min"]) < 1e-4 > abs(last["advantage/max"]) and "eval/reward" not in last
+    with pytest.raises(UserError, match="leaves no reward"):
+        collect(model, Parity, reward="environment@0")
+    with pytest.raises(UserError, match="needs --env"):
+        collect(model, None, ["hi"], reward="environment")
+
+
+def test_an_episode_that_is_cut_off_in_its_first_turn_has_earned_zero(model):
+    _, episodes, _ = collect(model, Parity, tokens=1, cut_off_reward="earned")
     assert {episode.reward for episode in episodes if not episode.log["turns"]} == {0.0}
 
 
@@ -285,6 +348,7 @@ def failing(method, failure):
         ("step", partial(time.sleep, 20), "step did not return within 2 seconds"),
         ("step", lambda: ("a", 1.0, True, {}), r"must return \(observation, reward, terminated, truncated, info\)"),
         ("step", lambda: ("a", float("nan"), True, False, {}), "a finite number, and not nan"),
+        ("step", lambda: ("a", 1e20, True, False, {}), r"not 1e\+20. Stay within"),
         ("step", lambda: ("a", "1", True, False, {}), "a finite number"),
         ("step", lambda: ("a", True, 0.5, False, {}), "true or false"),
         ("step", lambda: (7, 0.0, False, False, {}), "must be text, and not 7"),

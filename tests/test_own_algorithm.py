@@ -324,5 +324,5 @@ def test_whole_groups_are_never_cut(model):
 
 def test_episodes_without_log_probs_are_not_weighted_down(model):
     sampled = scored_batch(model, range(8))
-    by_hand = replace(sampled, sampler_logp=torch.zeros_like(sampled.sampler_logp))
+    by_hand = replace(sampled, sampler_logp=sampled.sampler_logp.masked_fill(sampled.acted, torch.nan))
     torch.testing.assert_close(first_gradient(GRPO, model, by_hand)[0], first_gradient(GRPO, model, sampled)[0])

@@ -137,12 +137,6 @@ def test_a_text_beyond_its_context_is_refused(judge):
         reward_model_scores(judge, ["a" * 5000], ["b"])
 
 
-def test_a_penalty_that_beats_finished_answers_gets_a_warning(judge, model, tmp_path, capsys):
-    for score in (-99, 99):
-        train(model, tmp_path / str(score), reward=judge, unfinished_score=score)
-        assert ("never stopping pays" in capsys.readouterr().err) == (score > 0)
-
-
 def test_the_split_and_the_standard_error_go_by_prompt(model, pairs, tmp_path):
     task = load_split(data=pairs)
     assert not {p.prompt for p in task.train} & {p.prompt for p in task.held_out}

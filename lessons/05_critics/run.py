@@ -25,7 +25,7 @@ def cells(batch: Rollouts) -> Tensor:  # [rows, time]
 
 
 def valued(table: Tensor, batch: Rollouts) -> Rollouts:
-    return replace(batch, old_value=table[cells(batch)] * batch.acted)
+    return replace(batch, recorded_old_value=table[cells(batch)] * batch.acted)
 
 
 def fit_critic(batches: list[Rollouts], lam: float) -> tuple[Tensor, lab.Rows]:

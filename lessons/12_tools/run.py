@@ -54,7 +54,7 @@ def main(options: lab.Options) -> None:
     # J is a sum over few episodes: for each secret, say it at once, or ask and then say it.
     world = Oracle(seed)
     winners = [[secret] for secret in range(4)] + [[world.ASK, secret, secret] for secret in range(4)]
-    texts = Rollouts.of([Episode([0], 0, y, [0.0] * len(y), told={1}) for y in winners], CPU)
+    texts = Rollouts.of([Episode([0], 0, y, told={1}) for y in winners], CPU)
     truth = lab.gradient(token_logprobs(warm, texts)[0].sum(-1).exp().sum() / 4, warm)
     batches = [world.write(warm, f"gradient/{n}", size=8, groups=64) for n in range(options.count(64))]
     for name, change in {"masked": lambda batch: batch, "unmasked": unmasked}.items():

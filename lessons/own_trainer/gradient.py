@@ -83,7 +83,7 @@ class Method:
         with torch.no_grad():
             old_logp = self.log_probs(update.old, batch.tokens) * batch.acted
             ref_logp = self.log_probs(update.start, batch.tokens) * batch.acted
-        batch = with_advantages(self.algorithm, replace(batch, old_logp=old_logp, ref_logp=ref_logp), hp)
+        batch = with_advantages(self.algorithm, replace(batch, old_logp=old_logp, recorded_ref_logp=ref_logp), hp)
         batch = replace(batch, weight=self.algorithm.weights(batch, hp))
         logp = self.log_probs(update.policy, batch.tokens) * batch.acted
         loss = weighted_loss(self.algorithm, logp, torch.zeros_like(logp), batch, hp)

@@ -38,6 +38,9 @@ class TaskSettings:
         "auto", "how rewards get prompts and completions; auto is messages for chat data, as in TRL"
     )
     unfinished_score: float = setting(-1.0, "what a reward model gives a completion that never stopped")
+    cut_off_reward: Literal["lowest", "earned"] = setting(
+        "lowest", "an episode that a limit cuts off ranks last in its batch, or keeps what it has earned"
+    )
 
     env: ToolSpec | None = setting(None, "file.py:name or module:name, which makes an environment", _env_spec)
     env_seconds: float = setting(300.0, "a longer reset or step counts as a hang", above=0, most=86_400)

@@ -1,4 +1,4 @@
-"""`sampler.play` for real models. It gives the same episodes, with less waiting and in bounded memory.
+"""`sampler.take_turns` for real models. It gives the same episodes, with less waiting and in bounded memory.
 
 - At most `max_rows` rows are in flight. A finished row frees its pages of the cache at once, and waiting rows move in.
 - If the cache is full, the newest row gives its pages back and waits. Later, its text is read again in one pass.
@@ -36,7 +36,7 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
     return not is_small or is_long or must_wait or sampling.on_token is not None
 
 
-def play(model: Transformer, rows: list[Row], sampling: Sampling) -> list[Episode]:
+def play(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
     run_ahead = decoder.run_ahead(model)
     completion_pages = pages_for(sampling.max_new_tokens + run_ahead)
     # The pages that the longest rows would need at the length limit, for as many rows as can be in flight.
@@ -47,7 +47,6 @@ def play(model: Transformer, rows: list[Row], sampling: Sampling) -> list[Episod
             _Scheduler(model, cache, needs, sampling, threads).run(rows)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-    return [row.episode for row in rows]
 
 
 class _Flight:

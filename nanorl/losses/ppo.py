@@ -36,7 +36,7 @@ def sampler_correction(batch: Rollouts, hp: Hyperparameters) -> Tensor:
     """min(pi_old / pi_sampler, cap). The two have the same weights, but in bf16 they round differently."""
     if not hp.importance_cap:
         return torch.ones_like(batch.old_logp)
-    known = batch.acted & (batch.sampler_logp != 0)  # 0 is an Episode that was made without its log-probs
+    known = batch.acted & ~batch.sampler_logp.isnan()  # NaN is an Episode that was made without its log-probs
     log_weight = torch.where(known, batch.old_logp - batch.sampler_logp, 0.0)
     if hp.importance_level == "sequence":  # exact below the cap, but its variance grows with the length
         log_weight = log_weight.sum(-1, keepdim=True).expand_as(log_weight)

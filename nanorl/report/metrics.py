@@ -50,7 +50,7 @@ def of_teacher(log_ratio: Tensor, batch: Rollouts) -> dict[str, float]:
 
 def pair_scores(outputs: Tensor, batch: Rollouts) -> Tensor:  # [rows, time] -> [rows]
     """How a model ranks the rows: by a reward model's score, or by a policy's log-prob over the reference's."""
-    return (outputs - batch.ref_logp).sum(-1)
+    return (outputs if batch.recorded_ref_logp is None else outputs - batch.ref_logp).sum(-1)
 
 
 def pair_wins(scores: Tensor) -> Tensor:  # [rows] -> [pairs]

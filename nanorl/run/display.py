@@ -110,15 +110,6 @@ class Display:
             warn(
                 f"step {row['step']}: skipped {row['updates_skipped']} update(s) whose loss or gradient was not finite."
             )
-        scores = [episode.log["rewards"].get("model") for episode in episodes if episode.finished]
-        judged = [score for score in scores if score is not None]
-        mean = sum(judged) / len(judged) if judged else math.inf
-        if mean < self.config.unfinished_score and row["truncated"] > 0.05:
-            self._once(
-                "unfinished",
-                f"the reward model gives finished answers {mean:.2f} on average, and cut-off ones get "
-                f"{self.config.unfinished_score}, so never stopping pays. Lower --unfinished-score.",
-            )
 
     def raise_alarms(self, row: dict[str, Any]) -> None:
         """Those of `nanorl report`, each once. The rules read the whole log, so a long run asks them less often."""

@@ -80,7 +80,7 @@ def _rank_pairs(plan: Plan, trainer: Trainer, out: Path) -> Evaluation:
     outputs, entropy = over_pairs(partial(forward, trainer.policy.model, hp)).unbind(-1)
     batch = replace(batch, old_logp=outputs, recorded_entropy=entropy)
     if trainer.reference is not None:
-        batch = replace(batch, ref_logp=over_pairs(partial(trainer.reference_logp, trainer.reference)))
+        batch = replace(batch, recorded_ref_logp=over_pairs(partial(trainer.reference_logp, trainer.reference)))
     batch = with_advantages(algorithm, batch, hp)
     batch = replace(batch, weight=algorithm.weights(batch, hp))
     loss = (batch.weight * algorithm.token_loss(outputs, batch, hp)).sum()

@@ -99,6 +99,7 @@ def _continue(config: SampleConfig, name: str, text: str) -> None:
     episodes = answers(model, assembly, config)
 
     if config.reward:  # best-of-N
+        assembly.task.charge_cut_off(episodes)
         episodes.sort(key=lambda episode: math.inf if episode.log["reward"] is None else -episode.log["reward"])
         if work.rewards.models:  # it has not judged the cut-off ones, whatever their fixed score is
             episodes.sort(key=lambda episode: not episode.finished)
@@ -149,6 +150,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     model, assembly = _load(config, name, work, config.sampling(defaults["max_new_tokens"]), limit)
     out, task = _claim(config.out), assembly.task
     episodes = play_and_score(model, task, task.groups(config.seed), config.samples, assembly.sampling, 0, Clock())
+    task.charge_cut_off(episodes)
     run_folder.append(out, sample_rows(episodes, 0, "eval"))
     note(f"the completions are in {out}")
 

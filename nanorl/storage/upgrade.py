@@ -21,6 +21,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "dpo_beta": 0.1,
     "set": {},
     "reward_input": "auto",
+    "cut_off_reward": "earned",
     "env_seconds": 300.0,
     "env_workers": 256,
     "tool_format": "auto",

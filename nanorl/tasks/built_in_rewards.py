@@ -1,6 +1,7 @@
 """The rewards that --reward knows by name. Each has the shape that a user's own would."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from nanorl.answers.check import is_correct, is_marked
@@ -44,8 +45,15 @@ def retool(last_turn: list[str], gold: list[str | None], turns: list[int]) -> li
 
 
 def environment(envs: list[Any]) -> list[Any]:
-    """The sum over a game's turns, or what a class of tools says in the end. It needs no --reward."""
+    """The sum over a game's turns, or what a class of tools says in the end. --reward only changes its weight."""
     return [env.own_reward() for env in envs]
 
 
-BUILT_IN = {"answer": answer, "format": marked, "length": length, "repetition": repetition, "retool": retool}
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "answer": answer,
+    "format": marked,
+    "length": length,
+    "repetition": repetition,
+    "retool": retool,
+    "environment": environment,
+}

@@ -18,12 +18,14 @@ from nanorl.data.settings import TaskSettings
 from nanorl.env import OneTurn, Step
 from nanorl.pretrained import Chat
 from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
-from nanorl.rollouts import Episode
+from nanorl.rollouts import MAX_REWARD, Episode
 from nanorl.support.console import brief
 from nanorl.tasks.hosting import Host, Maker
 from nanorl.tasks.reward_arguments import accepted, own_copy, taken
 from nanorl.tools.functions import Call, methods_of
 from nanorl.tools.toolbox import Toolbox
+
+_LARGEST_LOGGED = 1e300  # a mean of larger numbers might overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,8 @@ class TextEnv(OneTurn):
 
     def _encode(self, host: Host, prompt: Prompt) -> list[int]:
         """For a prompt that the user's object has written."""
-        rules, self.log["prompt"] = self.rules, prompt
+        rules = self.rules
+        prompt = self.log["prompt"] = _encodable(prompt)
         ids = rules.chat.encode_prompt(prompt) if prompt else []
         if not ids:
             raise host.error("there is no prompt. Return one from reset, or give --data with prompts")
@@ -170,9 +173,13 @@ class Game(TextEnv):
             arguments["options"] = own_copy(self.problem.row)
 
         result = host.call("reset", partial(game.reset, **arguments))
-        observation, _ = self._unpacked("reset", result, "observation, info")
+        observation, info = self._unpacked("reset", result, "observation, info")
         if isinstance(observation, list):
             observation = text_or_messages(observation, host.name)
+        if isinstance(observation, str):
+            observation = _framed(observation, info)
+        elif observation and isinstance(observation, list):
+            observation = [*observation[:-1], observation[-1] | {"content": _framed(observation[-1]["content"], info)}]
         if not observation or not isinstance(observation, str | list):
             raise host.error(f"the first observation must be some text, or messages, and not {brief(observation)}")
         return self._encode(host, observation)
@@ -195,17 +202,16 @@ class Game(TextEnv):
         result = host.call("step", lambda: host.instance.step(action))
         host.maker.note_step(time.perf_counter() - began)
         names = "observation, reward, terminated, truncated, info"
-        observation, reward, terminated, truncated, _ = self._unpacked("step", result, names)
-        if not (_is_number(reward) and abs(reward) < 1e30):
-            raise host.error(f"a reward must be a finite number, and not {brief(reward)}")
+        observation, reward, terminated, truncated, info = self._unpacked("step", result, names)
+        if not (_is_number(reward) and abs(reward) < MAX_REWARD):
+            raise host.error(f"a reward must be a finite number, and not {brief(reward)}. Stay within ±{MAX_REWARD:g}")
         if not all(_is_number(flag) and flag in (0, 1) for flag in (terminated, truncated)):
             raise host.error(f"terminated and truncated must be true or false, and not {brief(result[2:4])}")
         if observation is None and (terminated or truncated):  # nobody will read it
             observation = ""
         if not isinstance(observation, str):
             raise host.error(f"an observation must be text, and not {brief(observation)}")
-        observation = observation.encode(errors="replace").decode()  # half of a surrogate pair cannot be tokenized
-        return observation, float(reward), bool(terminated), bool(truncated)
+        return _encodable(_framed(observation, info)), float(reward), bool(terminated), bool(truncated)
 
     def _unpacked(self, method: str, result: Any, names: str) -> tuple[Any, ...]:
         """The last value of each number in `info` is logged."""
@@ -213,7 +219,7 @@ class Game(TextEnv):
         if not (is_whole and isinstance(result[-1], Mapping)):
             raise self.host.error(f"{method} must return ({names}), where info is a dict. It returned {brief(result)}")
         for name, value in result[-1].items():
-            if _is_number(value) and abs(value) < math.inf:
+            if _is_number(value) and abs(value) < _LARGEST_LOGGED:
                 self.log["info"][str(name)] = float(value)
         return tuple(result)
 
@@ -239,6 +245,22 @@ def _extended(prompt: Prompt, text: str) -> Prompt:
         return prompt + text
     *earlier, last = prompt
     return [*earlier, last | {"content": last["content"] + text}]
+
+
+def _framed(observation: str, info: Mapping[str, Any]) -> str:
+    """The games of the GEM library keep a part of what the player must see, such as the board, in `info`."""
+    prefix, suffix = (text if isinstance(text := info.get(key), str) else "" for key in ("prefix", "suffix"))
+    parts = [prefix, observation.removeprefix(prefix).removesuffix(suffix), suffix]  # a wrapper may have added them
+    return "\n".join(filter(None, parts))
+
+
+def _encodable(value: Any) -> Any:
+    """Text or messages, with "?" for each half of a surrogate pair, which cannot be tokenized."""
+    if isinstance(value, list):
+        return [_encodable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _is_number(value: Any) -> bool:

@@ -6,11 +6,13 @@ Whatever goes wrong names the environment and the seed.
 import functools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from nanorl.data.problems import Problem
 from nanorl.data.settings import TaskSettings
@@ -51,7 +53,21 @@ class Maker:
         """Each step may take 2 ms. One long step, such as a first one that imports something, is not enough."""
         self.delay = min(max(self.delay + min(seconds, 0.3) - 0.002, 0.0), 1.0)
 
-    def close_all(self) -> None:
+    @contextmanager
+    def playing(self) -> Iterator[None]:
+        """Its objects are closed after this block, and the global generators, which they seed, are put back."""
+        python, numpy = random.getstate(), np.random.get_state()
+        torchs = [(generator, generator.get_state()) for generator in _torch_generators()]
+        try:
+            yield
+        finally:
+            self._close_all()
+            random.setstate(python)
+            np.random.set_state(numpy)
+            for generator, state in torchs:
+                generator.set_state(state)
+
+    def _close_all(self) -> None:
         """All at once, so that slow ones wait together."""
         hosts, self.hosts, self.in_use = self.hosts, [], set()
         for host in hosts:
@@ -63,6 +79,11 @@ class Maker:
         if topic not in self.warned_of:
             self.warned_of.add(topic)
             warn(printable(message))
+
+
+def _torch_generators() -> list[torch.Generator]:
+    """The global ones that are in use. `torch.manual_seed` would also seed those of devices that we cannot put back."""
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 def load_maker(settings: TaskSettings) -> Maker | None:
@@ -98,7 +119,7 @@ class Host:
         self._closing: Pending | None = None
 
     def open(self) -> Any:
-        """Make the object. Whoever plays the episode calls `maker.close_all` in the end."""
+        """Make the object. Call this within `maker.playing`."""
         self._worker = None if self.maker.is_ours else Worker()
         self.maker.hosts.append(self)
         instance = self.call("making it", self._make)
@@ -112,6 +133,8 @@ class Host:
         """An environment that draws from a global generator then still sets a whole group the same problem."""
         random.seed(self.seed)
         np.random.seed(self.seed)
+        for generator in _torch_generators():
+            generator.manual_seed(self.seed)
         return self.maker.make()
 
     def call(self, what: str, work: Callable[[], Any]) -> Any:

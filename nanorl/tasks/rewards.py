@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nanorl.rollouts import MAX_REWARD
 from nanorl.support import guest
 from nanorl.support.console import UserError, brief, warn
 from nanorl.support.settings import as_items, path_text
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tasks import verl_rewards
-from nanorl.tasks.built_in_rewards import BUILT_IN, environment
+from nanorl.tasks.built_in_rewards import BUILT_IN
 from nanorl.tasks.reward_arguments import ARGUMENTS, Arguments, accepted, needs_our_completions, required, taken
 from nanorl.tasks.reward_model import RewardModel
 
@@ -75,7 +76,7 @@ class Reward:
 
     @property
     def _is_ours(self) -> bool:
-        return self.function in (*BUILT_IN.values(), environment) or isinstance(self.function, RewardModel)
+        return self.function in BUILT_IN.values() or isinstance(self.function, RewardModel)
 
     def check_arguments(self, columns: Collection[str]) -> None:
         verl_names = verl_rewards.shape_of(self.function)
@@ -148,10 +149,10 @@ class Reward:
             number = math.nan if isinstance(value, str | bytes) else float(value)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             number = math.nan
-        if not abs(number) < 1e30:  # NaN, or too large for float32 to add up
+        if not abs(number) < MAX_REWARD:  # NaN too
             raise UserError(
                 f"the reward {self.name} returned {brief(value)} for {origin}. "
-                "Return a finite number, or None where the reward does not apply."
+                f"Return a finite number within ±{MAX_REWARD:g}, or None where the reward does not apply."
             )
         return number
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
+from nanorl import limits
 from nanorl.answers.check import fault_of
 from nanorl.data.problems import FROM_A_SEED, Problem
 from nanorl.data.settings import TaskSettings
@@ -48,12 +49,23 @@ class Rewards:
             log["correct"] = verdict
         values = [correct if reward.function is answer else reward(arguments) for reward in self.functions]
 
+        turn_weight = sum(reward.weight for reward in self.functions if reward.function is environment)
         for row, episode in enumerate(episodes):
+            episode.turn_rewards = {end: turn_weight * reward for end, reward in episode.turn_rewards.items()}
             own = [(reward, column[row]) for reward, column in zip(self.functions, values, strict=True)]
             parts = [reward.weight * value for reward, value in own if value is not None]
             episode.reward = sum(parts) if parts else math.nan
             episode.log["reward"] = episode.reward if parts else None
             episode.log["rewards"] = {reward.name: value for reward, value in own}
+
+    def charge_cut_off(self, episodes: Sequence[Episode]) -> None:
+        """An environment and a reward model need an ending. A function reads any text, so its verdict stands."""
+        needs_an_ending = self.models or any(reward.function is environment for reward in self.functions)
+        if needs_an_ending or any(_spares_the_cut_off(reward, episodes) for reward in self.functions):
+            limits.charge_cut_off(episodes)
+            for episode in episodes:
+                if episode.log["reward"] is not None:
+                    episode.log["reward"] = episode.reward
 
     def _arguments(self, envs: Sequence[TextEnv], episodes: Sequence[Episode], step: int) -> Arguments:
         logs, rules = [episode.log for episode in episodes], envs[0].rules
@@ -112,16 +124,24 @@ def choose_rewards(
             raise UserError(
                 f"--reward-arg {argument}={column}: no row has {column}. The columns are {others}, and gold."
             )
+    weights = [reward.weight for reward in rewards if reward.function is environment]
+    if weights and not is_paid:
+        raise UserError("--reward environment needs --env, or a class in --tools that has get_reward.")
+    rewards = [reward for reward in rewards if reward.function is not environment]
     if any(reward.function in (answer, retool) for reward in rewards):
         _check_gold(problems, columns)
     for reward in rewards:
         reward.check_arguments({*columns, "answer"} if has_gold else columns)
         if "environments" in required(reward.function) and not (maker or "environments" in columns):
             raise UserError(f"the reward {reward.name} needs environments. Give --env, or a class in --tools.")
-    if is_paid:
+    checks_answers = bool(rewards) or not is_paid
+    weight = sum(weights) if weights else 1.0
+    if is_paid and weight:
         rewards = [replace(each, name="environment_2") if each.name == "environment" else each for each in rewards]
-        rewards.insert(0, Reward("environment", environment))
-    return Rewards(rewards, columns, checks_answers=bool(specs) or not is_paid)
+        rewards.insert(0, Reward("environment", environment, weight))
+    if is_paid and not (rewards or has_teacher):
+        raise UserError("--reward environment@0 leaves no reward. Add another --reward, or use --algo distill.")
+    return Rewards(rewards, columns, checks_answers)
 
 
 def _check_gold(problems: list[Problem], columns: list[str]) -> None:
@@ -147,6 +167,16 @@ def _check_gold(problems: list[Problem], columns: list[str]) -> None:
             first = next(problem for problem in problems if faults[problem.answer] == fault)
             example = f"{first.origin}: {brief(first.answer, 60)}"
             warn(f"in {count:,} of {len(problems):,} rows, the gold answer {fault}. See {example}")
+
+
+def _spares_the_cut_off(reward: Reward, episodes: Sequence[Episode]) -> bool:
+    """A function that finds no answer gives 0 or None. That is no verdict, and is a gain if it charges for answers."""
+    values = [
+        (episode.finished, reward.weight * (episode.log["rewards"][reward.name] or 0.0))
+        for episode in episodes
+        if episode.log["reward"] is not None
+    ]
+    return (False, 0.0) in values and any(finished and value < 0 for finished, value in values)
 
 
 def last_turn(log: Log) -> str:

@@ -1,7 +1,7 @@
 """The `Task` that the core is given: problems in text, an environment for each episode, and the rewards."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +59,12 @@ class TextTask:
                 episode.log["last_turn"] = chat.text(episode.completion[max(episode.told) + 1 :])
         self.rewards.score(envs, episodes, step)
 
+    def charge_cut_off(self, episodes: Sequence[Episode]) -> None:
+        if self.rules.settings.cut_off_reward == "lowest":
+            self.rewards.charge_cut_off(episodes)
+
     @contextmanager
     def playing(self) -> Iterator[None]:
-        with guest.settings_kept():  # the user's tools and games may change them
-            try:
-                yield
-            finally:
-                if self.rules.maker:
-                    self.rules.maker.close_all()
+        maker = self.rules.maker
+        with guest.settings_kept(), maker.playing() if maker else nullcontext():  # tools and games may change settings
+            yield

@@ -11,6 +11,7 @@ COMMON = QUICK | {"model": STOPPED / "base", "data": STOPPED / "sums.csv", "step
 COMMON |= {"adam_eps": 1e-5}  # with 1e-8, Adam turns the rounding of a 0 into a whole step
 PAIRS = {"reward": (), "data": ROOT / "data" / "preferences.jsonl", "max_new_tokens": 60}
 TINY = {"model": None, "data": None, "reward": (), "start_steps": 2, "max_new_tokens": 6}
+EARNED = {"cut_off_reward": "earned"}  # that commit's only behaviour
 
 CASES = {name: {"algo": name, "kl_coef": 0.1} for name in (*RL_ALGORITHMS, "rejection", "sft")} | {
     "reward": PAIRS | {"algo": "reward"},
@@ -23,7 +24,7 @@ CASES = {name: {"algo": name, "kl_coef": 0.1} for name in (*RL_ALGORITHMS, "reje
     "calculator, sft": {"algo": "sft", "tools": "calculator", "data": None, "task": "calculator", "max_new_tokens": 40},
     "tools with state": {"tools": f"{GAMES}:Tally", "tool_format": "inline"},
     "chats": {"algo": "sft", "data": ROOT / "data" / "conversations.jsonl", "all_turns": True, "max_new_tokens": 200},
-    "game": {"algo": "reinforce", "env": f"{GAMES}:Parity", "data": None, "max_new_tokens": 40},
+    "game": {"algo": "reinforce", "env": f"{GAMES}:Parity", "data": None, "max_new_tokens": 40} | EARNED,
     "tiny": TINY | {"task": "sorting", "reward": f"{REWARDS}:odd_share"},
     "tiny, guess": TINY | {"env": "guess", "reward": f"{REWARDS}:odd_share"},
 }
