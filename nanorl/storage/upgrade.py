@@ -21,6 +21,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "dpo_beta": 0.1,
     "set": {},
     "reward_input": "auto",
+    "cut_off_reward": "earned",
     "env_seconds": 300.0,
     "env_workers": 256,
     "tool_format": "auto",
@@ -48,6 +49,20 @@ def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> 
         added["model_step"] = max(logged_steps, default=settings["steps"])
     missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}
     return added | saved | {"settings": settings | missing}
+
+
+def changes(saved: dict[str, Any], checks_answers: bool, samples: bool) -> list[str]:
+    """How a run that 0.1.0 last saved goes on differently, although its settings stay. No setting undoes these."""
+    if saved["versions"]["nanorl"] != "0.1.0":
+        return []
+    settings = saved["settings"]
+    applies = {
+        "The answer checker accepts a list without brackets in any order, and a unit as in 48m².": checks_answers,
+        'The model also reads a game\'s info["prefix"] and info["suffix"].': settings["env"],
+        "torch's generator is seeded before each reset.": settings["env"] or settings["tools"],
+        "A token whose sampler log-prob is exactly 0 gets its importance weight.": samples,
+    }
+    return [change for change, condition in applies.items() if condition]
 
 
 def state(saved: dict[str, Any]) -> dict[str, Any]:
