@@ -8,7 +8,7 @@ from pathlib import Path
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Pretrained
 from nanorl.tasks.loading import load_split
-from nanorl.tasks.posing import pose_prompts
+from nanorl.tasks.posing import Limits, pose_prompts
 from nanorl.tasks.row_report import RowReport
 
 STORY = "A baker fills {0} trays with a dozen rolls each, sells some before noon, and gives the rest away. " * 2
@@ -25,7 +25,7 @@ def main() -> None:
             began = time.perf_counter()
             split = load_split(None, str(path), None, TaskSettings())
             read = time.perf_counter() - began
-            pose_prompts(split.train, tokenizer, has_tools=False, limit=512, report=RowReport(count, "rows"))
+            pose_prompts(split.train, tokenizer, has_tools=False, limits=Limits(512), report=RowReport(count, "rows"))
             whole = time.perf_counter() - began
         ratio = f"{whole / before:.1f} times" if before else ""
         print(f"| {count:,} | {read:.1f} s | {whole - read:.1f} s | {ratio} |", flush=True)

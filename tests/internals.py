@@ -32,9 +32,9 @@ def load_split(task=None, data=None, eval_data=None, *, hold_out=True, pairs=Fal
     return loading.load_split(task, data, eval_data, TaskSettings(**settings), hold_out=hold_out, pairs=pairs)
 
 
-def given_episodes(policy, data, algo="sft", max_new_tokens=256, **settings):
+def given_episodes(policy, data, algo="sft", **settings):
     """All that the algorithm would train on, in the data's order. A pair is two episodes."""
-    hp = nanorl.Hyperparameters(max_new_tokens=max_new_tokens)
+    hp = nanorl.Hyperparameters(max_new_tokens=settings.pop("max_new_tokens")) if "max_new_tokens" in settings else None
     source = nanorl.make_source(policy, data, hp=hp, algo=algo, **settings)
     return [episode for group in source.data for episode in group]
 

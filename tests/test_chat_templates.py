@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -11,7 +12,7 @@ import tokenizers
 import transformers
 import trl
 
-from nanorl import load
+from nanorl import UserError, load
 from tests.internals import given_episodes, prompt_ids
 from tests.support import SMOLLM, random_model
 
@@ -20,6 +21,8 @@ LLAMA = ["<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header
 R1 = ["<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
 # The stop token, the BOS, and other special tokens.
 SPECIAL = {"qwen2_5": QWEN, "qwen3": QWEN, "llama3": LLAMA, "llama3_1": LLAMA, "deepseek_r1_distill": R1}
+WITHOUT_TOOLS = ("llama3", "deepseek_r1_distill")  # their templates drop tools and calls, so nanorl writes them in tags
+SCHEMA = {"name": "f", "description": "Does it.", "parameters": {"type": "object", "properties": {}}}
 
 
 @pytest.fixture(scope="module", params=SPECIAL)
@@ -50,7 +53,7 @@ def test_an_observation_is_the_next_user_message_and_stays_text(family):
 
 
 def random_chat(random, stop):
-    """The messages, and for each text in them the words by which a warning names it. No text occurs twice."""
+    """The messages, and for each text in them the words by which an error names it. No text occurs twice."""
     texts = {}
 
     def text(part):
@@ -93,6 +96,8 @@ def expected_turn(name, message, after_a_tool):
     """What a model of this family writes for the message, without its stop token. This does not use the template."""
     content, calls = message["content"], message.get("tool_calls")
     arguments = calls and json.dumps(calls[0]["function"]["arguments"], ensure_ascii=False)
+    if calls and name in WITHOUT_TOOLS:
+        content += f"<tool_call>{json.dumps(calls[0]['function'])}</tool_call>"
     if name == "deepseek_r1_distill":  # its prompt opens <think>, except after a tool's reply
         return content if after_a_tool else content.removeprefix("<think>\n")
     if name == "llama3_1" and calls:
@@ -118,71 +123,157 @@ def trained_turns(episode):
         before = before + ids
 
 
-def assert_reached_or_reported(texts, read, said):
-    lost = {part for text, part in texts.items() if text not in read}
-    assert set(re.findall(r"rows, (.*) does not reach the model", said)) == lost
+def random_row(random, chat, start):
+    """The chat's messages before `start`, spread over the columns at random. Also the tools that the row has."""
+    row, messages = {}, chat[:start]
+    if messages[0]["role"] == "system" and random.random() < 0.5:
+        row["system"] = messages.pop(0)["content"]
+    question = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    if question and random.random() < 0.5:
+        row["history"], messages = messages[:question], messages[question:]
+    if random.random() < 0.4:
+        row["tools"] = [{"type": "function", "function": SCHEMA}]
+    return row | {"messages": messages}, row.get("tools")
+
+
+def their_prompt(name, theirs, messages, tools):
+    """From transformers. Where the template has no place for tools, they are written into the messages first."""
+    if name in WITHOUT_TOOLS:
+        messages = [
+            {"role": m["role"], "content": m["content"] + "".join(map(as_tags, m.get("tool_calls", [])))}
+            for m in messages
+        ]
+    if name in WITHOUT_TOOLS and tools:
+        offer = 'To use one of these tools, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.\n'
+        own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+        messages.insert(0, {"role": "system", "content": "\n\n".join([*own, offer + json.dumps(SCHEMA)])})
+    return theirs.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+
+
+def as_tags(call):
+    return f"<tool_call>{json.dumps(call['function'])}</tool_call>"
+
+
+def lost_parts(texts, messages, trained, read):
+    """What `read` lacks of these messages. Templates drop the reasoning of untrained turns on purpose."""
+    lost = set()
+    for index, message in enumerate(messages):
+        for text, part in texts.items():
+            counts = text in json.dumps(message, ensure_ascii=False) and (index in trained or "reasoning" not in part)
+            if counts and text not in read and json.dumps(text) not in read:
+                lost.add(part)
     return lost
 
 
-@pytest.mark.parametrize("all_turns", [False, True])
-def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_is_reported(family, all_turns, capsys):
+def encoded_or_refused(encode):
+    """The result and None, or else None and the part of the row that the error names."""
+    try:
+        return encode(), None
+    except UserError as error:
+        return None, re.fullmatch(r"data row 1: (.*) does not reach the model: .*--trust-template\.", str(error))[1]
+
+
+def text_of(tokenizer, episodes):
+    return "".join(tokenizer.decode(episode.prompt + episode.completion, special=True) for episode in episodes)
+
+
+@pytest.mark.parametrize("all_turns", [False, None])
+def test_sft_trains_exactly_the_assistants_tokens_and_every_text_arrives_or_it_stops(family, all_turns):
     name, policy, theirs = family
     ours = policy.tokenizer
-    stop, random, rows_with_a_loss = SPECIAL[name][0], Random(name), 0
-    for _ in range(150):
+    stop, random, refused = SPECIAL[name][0], Random(name), 0
+    for _ in range(100):
         chat, texts = random_chat(random, stop)
+        row, tools = random_row(random, chat, len(chat))
         answers = [i for i, message in enumerate(chat) if message["role"] == "assistant" and message.get("weight") != 0]
-        wanted = [i for i in answers if all_turns or i == answers[-1] or chat[i].get("weight")]
-        turns = {i: expected_turn(name, chat[i], chat[i - 1]["role"] == "tool") for i in wanted}
-        turns = {i: turn for i, turn in turns.items() if turn}  # a template without tool calls leaves nothing of one
-        filler = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        rows = [{"messages": chat}, {"messages": filler}]
-        *episodes, _ = given_episodes(policy, rows, max_new_tokens=2000, max_prompt_tokens=2000, all_turns=all_turns)
-        said = capsys.readouterr().err
+        wanted = [i for i in answers if all_turns is None or i == answers[-1] or chat[i].get("weight")]
+        if not wanted:
+            continue
+        episodes, named = encoded_or_refused(partial(given_episodes, policy, [row], all_turns=all_turns))
+        if named:
+            refused += 1
+            if name not in WITHOUT_TOOLS:  # there the flag would drop the calls too
+                episodes = given_episodes(policy, [row], all_turns=all_turns, trust_template=True)
+                assert named in lost_parts(texts, chat[: wanted[-1] + 1], wanted, text_of(ours, episodes))
+            continue
+        assert not lost_parts(texts, chat[: wanted[-1] + 1], wanted, text_of(ours, episodes))
 
         trained = [turn for episode in episodes for turn in trained_turns(episode)]
-        assert [ours.decode(ids, special=True) for _, ids in trained] == [turn + stop for turn in turns.values()]
-        for index, (before, ids) in zip(turns, trained, strict=True):
+        turns = [expected_turn(name, chat[i], chat[i - 1]["role"] == "tool") + stop for i in wanted]
+        assert [ours.decode(ids, special=True) for _, ids in trained] == turns
+        for index, (before, ids) in zip(wanted, trained, strict=True):
             assert ids.count(257) == 1  # a stop token that a message spells out stays text
-            prompt = theirs.apply_chat_template(chat[:index], add_generation_prompt=True, tokenize=False)
+            prompt = their_prompt(name, theirs, chat[:index], tools)
             if name == "deepseek_r1_distill" and "</think>" not in chat[index]["content"]:
                 prompt = prompt.removesuffix("<think>\n")  # the answer would never close it
             assert ours.decode(before, special=True) == prompt
-        if not turns:
-            assert "skipped 1 of 2 rows, with no answer to imitate" in said
-            continue
-        assert ("--all-turns" in said) == (wanted != answers)
-        left_out = json.dumps(chat[wanted[-1] + 1 :], ensure_ascii=False)
-        assert ("the last messages are left out" in said) == (left_out != "[]")
-        texts = {text: part for text, part in texts.items() if text not in left_out}
-        read = "".join(ours.decode(episode.prompt + episode.completion, special=True) for episode in episodes)
-        rows_with_a_loss += bool(assert_reached_or_reported(texts, read, said))
-    assert 0 < rows_with_a_loss < 140  # both outcomes were tried
+    assert refused < 70 and (refused or name == "qwen3")  # only Qwen3's template has a place for everything
 
 
-def test_every_text_of_a_prompt_arrives_or_is_reported(family, capsys):
+def test_a_prompt_is_that_of_transformers_and_every_text_arrives_or_it_stops(family):
     name, policy, theirs = family
-    ours = policy.tokenizer
-    random, rows_with_a_loss = Random(name), 0
-    for _ in range(150):
-        (*chat, last), texts = random_chat(random, SPECIAL[name][0])
-        (prompt,) = prompt_ids(policy, [{"messages": [*chat, last]}], max_prompt_tokens=2000)
-        read = ours.decode(prompt, special=True)
-        assert read == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        texts = {
-            text: part
-            for text, part in texts.items()
-            if text not in f"{last['content']}{last.get('reasoning_content')}"
-        }
-        rows_with_a_loss += bool(assert_reached_or_reported(texts, read, capsys.readouterr().err))
-    assert 10 < rows_with_a_loss < 140
+    random, refused = Random(name), 0
+    for _ in range(100):
+        (*chat, _), texts = random_chat(random, SPECIAL[name][0])
+        row, tools = random_row(random, chat, len(chat))
+        expected = their_prompt(name, theirs, chat, tools)
+        prompts, named = encoded_or_refused(partial(prompt_ids, policy, [row]))
+        lost = lost_parts(texts, chat, [], expected)
+        assert named in lost if lost else policy.tokenizer.decode(prompts[0], special=True) == expected
+        refused += bool(named)
+    assert refused < 50
+
+
+def test_each_side_of_a_pair_has_the_tokens_that_sft_gives_it(family):
+    name, policy, theirs = family
+    ours, random, several_turns = policy.tokenizer, Random(name), 0
+    for _ in range(60):
+        chat, _ = random_chat(random, SPECIAL[name][0])
+        other, _ = random_chat(random, SPECIAL[name][0])
+        for message in chat + other:
+            message.pop("weight", None)
+            if name != "qwen3":  # no other template has a place for it
+                message.pop("reasoning_content", None)
+        start, other_start = (
+            random.choice([i for i, message in enumerate(each) if message["role"] == "assistant"])
+            for each in (chat, other)
+        )
+        row, tools = random_row(random, chat, start)
+        row["prompt"], sides = row.pop("messages"), [chat[start:], other[other_start:]]
+        if name == "deepseek_r1_distill":  # it moves every system message to the start, so one sequence cannot hold it
+            sides = [[message for message in side if message["role"] != "system"] for side in sides]
+        rows = [row | {"chosen": sides[0], "rejected": sides[1]}]
+        pair, named = encoded_or_refused(partial(given_episodes, policy, rows, "dpo"))
+        demonstrations = [[row | {"completion": side}] for side in sides]
+        by_sft = [encoded_or_refused(partial(given_episodes, policy, each, all_turns=False)) for each in demonstrations]
+        assert named == next((part for _, part in by_sft if part), None)
+        if named:
+            continue
+
+        scored = given_episodes(policy, rows, "reward", trust_template=name not in WITHOUT_TOOLS)
+        for side, episode, judged, (examples, _) in zip(sides, pair, scored, by_sft, strict=True):
+            tokens, first, last = episode.prompt + episode.completion, examples[0], examples[-1]
+            assert tokens[: len(first.prompt + first.completion)] == first.prompt + first.completion
+            assert len(examples) > 1 or tokens == first.prompt + first.completion
+            shared = tokens[len(first.prompt) : len(episode.prompt)]  # it cancels in the loss
+            trained = shared + [token for _, ids in trained_turns(episode) for token in ids]
+            assert trained == [token for each in examples for _, ids in trained_turns(each) for token in ids]
+            told = ours.decode([episode.completion[place] for place in sorted(episode.told)], special=True)
+            assert all(message["content"] in told for message in side if message["role"] in ("user", "tool"))
+            ending = ours.encode("\n") if name.startswith("qwen") else []
+            assert judged.prompt + judged.completion == last.prompt + last.completion + ending
+            if name == "qwen2_5":  # it never rewrites an earlier turn
+                whole = theirs.apply_chat_template(chat[:start] + side, tools=tools, tokenize=False)
+                assert ours.decode(tokens, special=True) + "\n" == whole
+            several_turns += len(side) > 1
+    assert several_turns > 10
 
 
 def test_with_a_real_vocabulary_all_turns_are_one_sequence_with_the_tokens_of_transformers():
     policy = load(SMOLLM, device="cpu")
     texts = ["Name a bird.", "A wren.", "Another?", "An owl,\n\nI think.", "Thanks!", "You're welcome."]
     chat = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    (episode,) = given_episodes(policy, [{"messages": chat}], all_turns=True)
+    (episode,) = given_episodes(policy, [{"messages": chat}])
     theirs = transformers.AutoTokenizer.from_pretrained(policy.pretrained.folder)
     assert episode.prompt + episode.completion == theirs.apply_chat_template(chat).input_ids[:-1]  # "\n"
     assert [theirs.decode(ids) for _, ids in trained_turns(episode)] == [text + "<|im_end|>" for text in texts[1::2]]

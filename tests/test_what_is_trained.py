@@ -115,13 +115,16 @@ def test_roles_are_mapped_and_others_are_refused_by_name(dry_run):
     assert "line 1 has a message with the role 'narrator'" in said
 
 
-def test_sharegpts_tool_calls_reach_the_model_or_are_reported(dry_run):
+def test_sharegpts_tool_calls_reach_the_model(dry_run):
     call = json.dumps([{"type": "function", "function": {"name": "stock", "arguments": {"bin": 2}}}])
-    said = dry_run("sharegpt_tools.jsonl", "tools", all_turns=True)
+    said = dry_run("sharegpt_tools.jsonl", "tools")
     assert f"[assistant]«{call}<|end|>»[tool]33<|end|>[assistant]«There are 33.<|end|>»" in said
     assert "does not reach" not in said
     for template in ("chat", "plain"):
-        assert "in 3 of 3 rows, a tool call does not reach the model" in dry_run("sharegpt_tools.jsonl", template)
+        tagged = '«<tool_call>{"name": "stock", "arguments": {"bin": 2}}</tool_call><|end|>»'
+        assert tagged in dry_run("sharegpt_tools.jsonl", template)
+        said = dry_run("sharegpt_tools.jsonl", template, trust_template=True)
+        assert "in 3 of 3 rows, a tool call does not reach the model" in said and "<tool_call>" not in said
 
 
 def test_arguments_that_are_json_text_are_not_quoted_twice(dry_run):
@@ -131,7 +134,9 @@ def test_arguments_that_are_json_text_are_not_quoted_twice(dry_run):
 
 def test_the_target_is_what_the_template_renders(dry_run):
     assert "[assistant]«<think>Count on 3 from 2.</think>5<|end|>»" in dry_run("reasoning_field.jsonl")
-    said = dry_run("reasoning_field.jsonl", "opens_think")
+    said = dry_run("reasoning_field.jsonl", "opens_think", status=2)
+    assert re.search("line 1: the reasoning_content of an assistant message does not reach.*--trust-template", said)
+    said = dry_run("reasoning_field.jsonl", "opens_think", trust_template=True)
     assert "[assistant]«5<|end|>»" in said and "the reasoning_content of an assistant message does not reach" in said
 
 
@@ -155,11 +160,10 @@ def test_think_is_opened_once_and_closed_once(template, settings, answer, shown,
     assert dry_run("think_in_answer.jsonl", "opens_think").count("<think>") == 1
 
 
-def test_earlier_answers_are_reported_and_a_flag_trains_them(dry_run):
+def test_earlier_answers_are_trained_unless_a_flag_says_no(dry_run):
     rows = [{"messages": [message for n in "123" for message in (user(f"Q{n}"), assistant(f"A{n}"))]}]
+    assert re.findall("«(A.*?)»", dry_run(rows, all_turns=False)) == ["A3<|end|>"]
     said = dry_run(rows)
-    assert re.findall("«(A.*?)»", said) == ["A3<|end|>"] and "only the last answer is trained" in said
-    said = dry_run(rows, all_turns=True)
     assert "[user]Q1<|end|>[assistant]«A1<|end|>»[user]Q2<|end|>[assistant]«A2<|end|>»[user]Q3<|end|>" in said
     assert re.findall("«(A.*?)»", dry_run(rows, "plain", all_turns=True)) == ["A1<|end|>", "A2<|end|>", "A3<|end|>"]
 
@@ -174,7 +178,6 @@ def test_all_turns_train_and_evaluation_still_asks_the_last_question(models, tmp
     ("file", "unused"),
     [
         ("choices.jsonl", "choices"),
-        ("history.jsonl", "history"),
         ("context_later.jsonl", "context"),
         ("code_tasks.jsonl", "code, test_list"),
         ("images.jsonl", "images"),
@@ -243,7 +246,7 @@ def test_a_list_of_texts_is_no_completion_and_does_not_stop_rl(dry_run):
 def test_tool_calls_in_older_and_empty_forms_are_read(dry_run):
     call = assistant(None, function_call={"name": "f", "arguments": "{}"})
     chat = [user("Q"), call, {"role": "function", "content": {"n": 1}}, assistant("A", tool_calls="[]")]
-    assert '"arguments": {}}}]<|end|>[tool]{"n": 1}<|end|>[assistant]«A<|end|>»' in dry_run(
+    assert '"arguments": {}}}]<|end|>»[tool]{"n": 1}<|end|>[assistant]«A<|end|>»' in dry_run(
         [{"messages": chat}], "tools"
     )
 
@@ -273,8 +276,8 @@ def test_a_backslash_that_was_read_as_an_escape_is_named(dry_run):
     assert "the backslash" not in dry_run([{"prompt": "if x:\n\treturn \\frac\ntext\nnext\ne = 1", "answer": 1}])
 
 
-def test_a_prompt_that_has_been_through_the_template_gets_a_warning_that_names_raw(dry_run):
-    assert "give --raw" in dry_run("templated.jsonl", algo="grpo")
+def test_a_prompt_that_has_been_through_the_template_stops_the_run_and_names_raw(dry_run):
+    assert "give --raw" in dry_run("templated.jsonl", algo="grpo", status=2)
     assert "give --raw" in dry_run([{"prompt": "<|im_start|>user\nQ", "answer": 1}], algo="grpo")  # another model's
     assert "--raw." not in dry_run("templated.jsonl", algo="grpo", raw=True) + dry_run("questions.jsonl", algo="grpo")
 
@@ -282,8 +285,9 @@ def test_a_prompt_that_has_been_through_the_template_gets_a_warning_that_names_r
 def test_a_template_without_special_tokens_is_noticed_too(models, dry_run, tmp_path):
     model = shutil.copytree(models["plain"], tmp_path / "model")
     (model / "chat_template.jinja").write_text("[INST] {{ messages[-1].content }} [/INST]")
-    said = dry_run([{"prompt": "[INST] Q [/INST]", "answer": 1}], algo="grpo", model=model, system_prompt="Be brief.")
+    said = dry_run([{"prompt": "[INST] Q [/INST]", "answer": 1}], algo="grpo", model=model, status=2)
     assert "ends with '[/INST]', which the chat template adds again" in said
+    said = dry_run("questions.jsonl", algo="grpo", model=model, system_prompt="Be brief.", status=2)
     assert "the system prompt does not reach the model" in said
 
 
@@ -323,7 +327,8 @@ def test_a_pair_keeps_the_fields_of_its_messages(dry_run):
     chosen, rejected = (assistant("5", reasoning_content=text) for text in ("Count.", "Guess."))
     rows = [{"prompt": "Q", "chosen": chosen, "rejected": rejected}]
     assert "<think>«Guess.</think>5<|end|>»" in dry_run(rows, algo="reward")
-    assert "differ only in what does not reach the model" in dry_run(rows, "opens_think", algo="reward", status=2)
+    said = dry_run(rows, "opens_think", algo="reward", trust_template=True, status=2)
+    assert "differ only in what does not reach the model" in said
 
 
 @pytest.mark.parametrize("data", [DATA / "shards_gap", sorted((DATA / "shards_gap").rglob("train-*"))])

@@ -29,9 +29,12 @@ def lookup(cells: Any, name: str | None) -> Any:
     return lookup(parsed(lookup(cells, outer)), inner) if dot else None
 
 
-def parsed(cell: Any) -> Any:
-    """A table holds messages and objects as text: as JSON, or as Python or numpy prints them."""
-    if isinstance(cell, str) and re.match(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""", cell):
+def parsed(cell: Any, is_nested: bool = False) -> Any:
+    """A table holds messages and objects as text: as JSON, or as Python or numpy prints them.
+
+    Only text that starts like an object is parsed, unless the caller knows that the cell `is_nested`.
+    """
+    if isinstance(cell, str) and (is_nested or re.match(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""", cell)):
         for parse in (json.loads, _literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell)

@@ -17,6 +17,7 @@ _USUAL = {
     "answer": ("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "target", "solution"),
     "completion": ("completion", "response", "output", "reference_responses", "solution", "extra_info.answer"),
 }
+_CONTEXT = {"system": ("system", "system_prompt", "system_message"), "tools": ("tools",), "history": ("history",)}
 _LABEL = ("label", "kto_tag")
 KNOWN = frozenset({*_USUAL["prompt"], *_USUAL["answer"], *_USUAL["completion"], "chosen", "summaries"})
 _VERDICTS = [  # (good, bad), as data sets spell them
@@ -32,6 +33,9 @@ _SHOWN_AS = {
     "label": "marks good and bad completions",
     "chosen": "chosen",
     "rejected": "rejected",
+    "system": "system message",
+    "tools": "tool schemas",
+    "history": "earlier turns",
 }
 
 
@@ -47,6 +51,9 @@ class Columns:
     label: str | None = None
     chosen: str | None = None
     rejected: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    history: str | None = None
 
     def prompt_is(self, *names: str) -> bool:
         return plain_name(self.prompt or "") in names
@@ -92,6 +99,21 @@ def choose_columns(rows: Sequence[Row], source: str, settings: TaskSettings) -> 
     if not settings.completion_column:
         columns = _with_conversation(columns, names, rows)
     return _with_label(columns, names, rows, settings)
+
+
+def with_context(columns: Columns, rows: Sequence[Row], source: str, settings: TaskSettings) -> Columns:
+    """With those that the model reads before the prompt. One that reaches it in another way is not added again."""
+    names = _filled_names(rows)
+    taken = [*filter(None, vars(columns).values()), *prompt_template.fields_of(settings.prompt_template or "")]
+    free = [] if columns.are_documents else [name for name in names if plain_name(name) not in map(plain_name, taken)]
+    found = {}
+    for role, usual in _CONTEXT.items():
+        named = getattr(settings, f"{role}_column")
+        if named and named != "none" and not _has(rows, named):
+            raise UserError(f"--{role}-column {named}: {source} has nothing there. Its columns are {names}.")
+        if named != "none":
+            found[role] = named or _first_of(usual, free, rows, f"--{role}-column")
+    return replace(columns, **found)
 
 
 def has_prompts(rows: Sequence[Row], settings: TaskSettings) -> bool:

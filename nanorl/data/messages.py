@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from nanorl.data.cells import parsed
-from nanorl.pretrained.chat import Message, Prompt, as_messages
+from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
 from nanorl.support.console import UserError, brief
 
 # A template may skip a role that it does not know, so every other name is refused.
@@ -34,6 +34,41 @@ def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
     if isinstance(cell, dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     return str(cell)
+
+
+def history_in(cell: Any, origin: str) -> list[Message]:
+    """Earlier turns: as messages, or as [question, answer] lists."""
+    turns = _list_in(cell)
+    if turns is not None and all(map(_is_message, turns)):
+        return [_message(turn, origin) for turn in turns]
+    if turns is None or not all(
+        isinstance(turn, list | tuple) and list(map(type, turn)) == [str, str] for turn in turns
+    ):
+        raise UserError(
+            f"{origin}: a history must be messages, or [question, answer] lists, and not {brief(cell)}. "
+            "If the column is something else, give --history-column none."
+        )
+    return [message for question, answer in turns for message in (*as_messages(question), as_answer(answer))]
+
+
+def tools_in(cell: Any, origin: str) -> list[dict[str, Any]]:
+    """JSON schemas, as chat templates take them: each has a `function`."""
+    listed, schemas = _list_in(cell), []
+    for tool in [cell] if listed is None else map(parsed, listed):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or "name" not in function:
+            raise UserError(
+                f'{origin}: a tool must be a schema like {{"name": ..., "parameters": ...}}, and not {brief(tool)}. '
+                "If the column is something else, give --tools-column none."
+            )
+        schemas.append(_without_nulls(tool if "function" in tool else {"type": "function", "function": tool}))
+    return schemas
+
+
+def _list_in(cell: Any) -> list[Any] | None:
+    """A table holds a list as text. An empty cell is an empty list."""
+    value = parsed(cell, is_nested=True) or []
+    return [value] if isinstance(value, dict) else value if isinstance(value, list) else None
 
 
 def last_question(chat: list[Message]) -> int:

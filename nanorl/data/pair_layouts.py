@@ -52,12 +52,13 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
         prompt = _shared_text(str(chosen), str(rejected))
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
 
-    *before, good = [as_answer(chosen)] if isinstance(chosen, str) else chosen
-    *before_bad, bad = [as_answer(rejected)] if isinstance(rejected, str) else rejected
-    if before != before_bad or (prompt is None and not before):
-        raise UserError(f"{origin}: chosen and rejected must be one conversation, up to their last messages.")
-    if good["role"] != "assistant" or bad["role"] != "assistant":
+    sides = [[as_answer(side)] if isinstance(side, str) else side for side in (chosen, rejected)]
+    if any(side[-1]["role"] != "assistant" for side in sides):
         raise UserError(f"{origin}: chosen and rejected must each end with an assistant's message.")
+    start = _parting(*sides)
+    if start is None or (prompt is None and not start):
+        raise UserError(f"{origin}: chosen and rejected must be one conversation, up to an assistant's message.")
+    before, good, bad = sides[0][:start], sides[0][start:], sides[1][start:]
     if before and columns.prompt_is_conversation:  # that is usually a copy of the chosen one
         prompt = None
     prompt = _whole_prompt(prompt, before, good)
@@ -66,18 +67,29 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
         bad = good
     return Problem(
         prompt,
-        demonstration=good["content"],
-        rejected=bad["content"],
+        demonstration=good[-1]["content"],
+        rejected=bad[-1]["content"],
         origin=origin,
         raw=is_whole_text,
         pair=(good, bad),
     )
 
 
-def _whole_prompt(prompt: Prompt | None, before: list[Message], chosen: Message) -> Prompt:
-    """With the messages that stand `before` both answers. A prompt's messages may end with the chosen one."""
-    if isinstance(prompt, list) and prompt[-1] == chosen:
-        prompt = prompt[:-1]
+def _parting(chosen: list[Message], rejected: list[Message]) -> int | None:
+    """The last index at which both sides have an assistant's message, after the same messages."""
+    start = None
+    for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one["role"] == other["role"] == "assistant":
+            start = index
+        if one != other:
+            break
+    return start
+
+
+def _whole_prompt(prompt: Prompt | None, before: list[Message], chosen: list[Message]) -> Prompt:
+    """With the messages that stand `before` both answers. A prompt's messages may end with the chosen ones."""
+    if isinstance(prompt, list) and prompt[-len(chosen) :] == chosen:
+        prompt = prompt[: -len(chosen)]
     return after_prompt(prompt or "", before) if before else prompt or ""
 
 

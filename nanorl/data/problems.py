@@ -4,10 +4,10 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
+from nanorl.pretrained.chat import Chat, Message, Prompt, as_answer, as_messages, paragraphs
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,51 @@ class Problem:
     document: bool = False  # the row is one text: RL takes it as a prompt, and SFT imitates it whole
     # Messages can hold more than the texts above, such as tool calls and reasoning. Where there are any, they count.
     conversation: list[Message] | None = None  # the prompt and the demonstration together
-    pair: tuple[Message, Message] | None = None  # the chosen answer and the rejected one
+    is_whole_chat: bool = False  # the data gives the conversation alone, and does not say where a completion starts
+    pair: tuple[list[Message], list[Message]] | None = None  # what follows the prompt: chosen, and rejected
     labelled_bad: bool = False  # the row's label says not to imitate it, so it has no demonstration
     row: dict[str, Any] | None = None  # all its cells, if they go to an environment
+    # What the model reads before the prompt.
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None  # their schemas
+    history: list[Message] | None = None  # earlier turns
+
+    def own_chat(self, chat: Chat) -> Chat:
+        """The run's `chat`, with this row's system message and tools."""
+        if not (self.system or self.tools or self.raw):
+            return chat
+        names = [tool["function"]["name"] for tool in self.tools or []]
+        tools = (self.tools or []) + [tool for tool in chat.tools or [] if tool["function"]["name"] not in names]
+        return replace(chat, system=paragraphs(chat.system, self.system), tools=tools or None, raw=chat.raw or self.raw)
+
+    def after_history(self, prompt: Prompt) -> Prompt:
+        if not self.history:
+            return prompt
+        messages = as_messages(prompt)
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        return system + self.history + messages[len(system) :]
 
     def chat(self) -> list[Message]:
         """The conversation that SFT learns from. It is empty if there is nothing to imitate."""
-        if self.conversation or self.demonstration is None:
-            return self.conversation or []
-        return [*as_messages(self.prompt), self.pair[0] if self.pair else as_answer(self.demonstration)]
+        if self.conversation:
+            return as_messages(self.after_history(self.conversation))
+        if self.demonstration is None:
+            return []
+        answers = self.pair[0] if self.pair else [as_answer(self.demonstration)]
+        return as_messages(self.after_history(self.prompt)) + answers
+
+    def swapped(self) -> "Problem":
+        """The pair, with its rejected side as the demonstration."""
+        pair = (self.pair[1], self.pair[0]) if self.pair else None
+        return replace(self, demonstration=self.rejected, rejected=self.demonstration, pair=pair)
 
     @property
     def key(self) -> str:
         """Problems with one key stay on one side of a split. A pair may have no prompt at all."""
         if self.row is not None:  # rows may share a prompt, and differ in what the environment hides
             return json.dumps(self.row, default=without_address, skipkeys=True)
-        return json.dumps(self.prompt or self.demonstration)
+        before = [part for part in (self.system, self.tools, self.history) if part]
+        return json.dumps([*before, self.prompt] if before else self.prompt or self.demonstration, default=str)
 
     @property
     def place(self) -> str:

@@ -8,15 +8,15 @@ from typing import Any
 from nanorl.answers.check import gold_of
 from nanorl.data import prompt_template
 from nanorl.data.cells import Row, lookup, plain_name
-from nanorl.data.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags
+from nanorl.data.columns import KNOWN, Columns, choose_columns, describe, is_labelled_bad, named_by_flags, with_context
 from nanorl.data.escapes import warn_of_lost_backslashes
-from nanorl.data.messages import after_prompt, holds_prompt, text_or_messages
+from nanorl.data.messages import after_prompt, history_in, holds_prompt, text_or_messages, tools_in
 from nanorl.data.pair_layouts import OPENAI_COLUMNS, TIE_COLUMNS, from_openai, pair_of
 from nanorl.data.problems import Problem
 from nanorl.data.rows import read_rows
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained.chat import Message, Prompt, as_messages
-from nanorl.support.console import UserError, note, warn
+from nanorl.support.console import UserError, brief, note, warn
 
 
 def read_problems(path: Path, settings: TaskSettings | None = None) -> list[Problem]:
@@ -40,7 +40,7 @@ def numbered(rows: Iterable[dict[str, Any]], name: str) -> list[Row]:
 def as_problems(rows: Sequence[Row], source: str, settings: TaskSettings, show: bool = False) -> list[Problem]:
     """All the rows are read by one choice of columns. With `show`, the user is told what it is."""
     converted = [(origin, from_openai(cells, origin)) for origin, cells in rows]
-    columns = choose_columns(converted, source, settings)
+    columns = with_context(choose_columns(converted, source, settings), converted, source, settings)
     if show:
         used = [
             *(OPENAI_COLUMNS if converted[0][1] is not rows[0][1] else ()),
@@ -49,9 +49,30 @@ def as_problems(rows: Sequence[Row], source: str, settings: TaskSettings, show: 
         note(describe(columns, converted, source, settings, used))
     warn_of_lost_backslashes(converted)
     problems = [_problem(cells, origin, columns) for origin, cells in converted]
+    if columns.system or columns.tools or columns.history:
+        problems = [_with_context(problem, columns, settings.raw) for problem in problems]
     if columns.chosen and not columns.prompt_is_conversation:
         _warn_of_unused_prompts(converted, problems, columns.prompt)
     return restyled_all(problems, settings)
+
+
+def _with_context(problem: Problem, columns: Columns, raw: bool) -> Problem:
+    cells, origin, prompt = problem.columns, problem.origin, problem.prompt
+    system = lookup(cells, columns.system) or None
+    if not isinstance(system, str | None):
+        raise UserError(
+            f"{origin}: a system message must be text, and not {brief(system)}. "
+            "If the column is something else, give --system-column none."
+        )
+    history = history_in(lookup(cells, columns.history), origin)
+    # Some files repeat in these columns what the prompt holds already.
+    first = (history or as_messages(prompt))[0]
+    if system and system in first["content"] and (raw or problem.raw or first["role"] == "system"):
+        system = None
+    if all(message in as_messages(prompt)[:-1] for message in history):
+        history = []
+    tools = tools_in(lookup(cells, columns.tools), origin)
+    return replace(problem, system=system, tools=tools or None, history=history or None)
 
 
 def _warn_of_unused_prompts(rows: Sequence[Row], pairs: list[Problem], column: str | None) -> None:
@@ -101,6 +122,7 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
         origin=origin,
         document=columns.are_documents and isinstance(prompt, str),
         conversation=conversation if isinstance(conversation, list) else None,
+        is_whole_chat=bool(columns.conversation) or columns.completion == columns.prompt,
     )
     if is_labelled_bad(cells, columns.label):
         return replace(problem, demonstration=None, conversation=None, labelled_bad=True)

@@ -27,11 +27,18 @@ class TaskSettings:
     answer_column: str | None = setting(None, "where it has its gold answers")
     completion_column: str | None = setting(None, "where it has the completions that SFT imitates")
     label_column: str | None = setting(None, "where false or 0 marks a completion that SFT must skip; or none")
-    all_turns: bool = setting(False, "SFT trains on every assistant message of a chat, and not only the last")
+    system_column: str | None = setting(None, "where it has each row's system message; or none")
+    tools_column: str | None = setting(None, "where it has the schemas of each row's tools; or none")
+    history_column: str | None = setting(None, "where it has the turns before each prompt; or none")
+    all_turns: bool | None = setting(
+        None,
+        "SFT trains on every assistant message, even in a prompt, or on only the last; without it, all but a prompt's",
+    )
     prompt_template: str | None = setting(None, "text in which {prompt} and each {column} are filled in")
     system_prompt: str | None = setting(None, "a system message before every prompt")
     chat_arg: tuple[str, ...] = setting((), "NAME=VALUE for the chat template, as enable_thinking=false; repeatable")
     raw: bool = setting(False, "use prompts as they are, with no chat template")
+    trust_template: bool = setting(False, "go on even if the chat template drops part of a row, or frames it twice")
 
     reward_arg: tuple[str, ...] = setting((), "ARGUMENT=COLUMN: give rewards a column under that name; repeatable")
     reward_input: Literal["auto", "text", "messages"] = setting(

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 import jinja2.sandbox
@@ -32,6 +32,22 @@ def fill(source: str, variables: dict[str, Any]) -> str:
         return _compiled(source).render(variables)
     except (jinja2.TemplateError, TypeError) as error:
         raise UserError(f"the model's chat template failed: {error}. Change the messages, or give --raw.") from None
+
+
+@functools.cache
+def shows(source: str, part: Literal["tools", "tool_calls"]) -> bool:
+    """Whether the template writes this part. Many have no place for tools, and leave them out with no error."""
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}}
+    function = {"name": "probe_of_tools", "description": "A tool.", "parameters": parameters}
+    call = {"id": "123456789", "type": "function", "function": {"name": "probe_of_tool_calls", "arguments": {"x": "y"}}}
+    messages: list[dict[str, Any]] = [{"role": "user", "content": "?"}]
+    if part == "tool_calls":
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+    variables = {"messages": messages, "tools": [{"type": "function", "function": function}]}
+    try:
+        return f"probe_of_{part}" in fill(source, variables | {"bos_token": "", "eos_token": "", "strftime_now": str})
+    except UserError:
+        return False
 
 
 @functools.cache

@@ -46,6 +46,8 @@ class Pretrained:
     def _configure(self, config: dict[str, Any]) -> None:
         self._config = config
         self.raw = bool(config.get("raw_text"))  # a reward model that learned from text without the chat template
+        # Whether a reward model learned from the tokens that SFT gives. None for one that nanorl has not trained.
+        self.sft_tokens: bool | None = config.get("sft_tokens", False if "raw_text" in config else None)
         try:
             self.arch = layout.architecture(self._config)
         except KeyError as missing:
@@ -191,6 +193,7 @@ class Pretrained:
         notes: dict[str, Any] = {"base_fingerprint": self._base_fingerprint()}
         if self.arch.scalar_head:
             notes["config"] = {"score_shift": self.arch.score_shift, "raw_text": self.raw}
+            notes["config"]["sft_tokens"] = self.sft_tokens
         with replacing(folder) as draft:
             draft.mkdir(parents=True)
             self.adapter.write(draft, *hub.origin(self.folder))

@@ -78,7 +78,7 @@ def _open_checkpoint(folder: Path) -> Pretrained:
             raise UserError(f"an older nanorl began {run}. Finish it with --resume, and then its checkpoints open.")
         # The mean score is only measured at the end of a run, so a checkpoint's scores are not shifted.
         raw = base.raw if record["raw_text"] is None else record["raw_text"]
-        base = base.as_classifier(score_shift=0.0, raw_text=raw)
+        base = base.as_classifier(score_shift=0.0, raw_text=raw, sft_tokens=record["sft_tokens"])
     if not settings["lora_rank"]:
         return base.with_weights(weight)
     lora = LoRA(settings["lora_rank"], settings["lora_alpha"])

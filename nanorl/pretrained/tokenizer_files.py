@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
@@ -24,7 +25,7 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: _content(token) for name, token in named.items() if isinstance(token, str | dict)}
 
 
-def read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
+def read_tokenizer(folder: Path, settings: dict[str, Any], follow_config: bool) -> Any:
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
@@ -34,8 +35,27 @@ def read_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
         ) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if follow_config:
+        _follow_config(tokenizer, settings)
     _add_tokens(tokenizer, folder, settings)
     return tokenizer
+
+
+def _follow_config(tokenizer: Any, settings: dict[str, Any]) -> None:
+    """Where tokenizer_config.json and tokenizer.json disagree on how to split a text, the config wins."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    wants_space = settings.get("add_prefix_space")
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    if kind == "LlamaTokenizer" and tokenizer.token_to_id("▁") is not None:
+        with_space = "always" if settings.get("legacy") else "first"  # also after a special token, or only at the start
+        scheme = "never" if wants_space is False else with_space
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    elif kind in ("GPT2Tokenizer", "GPTNeoXTokenizer") and wants_space:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    elif kind == "Qwen2Tokenizer" and wants_space and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence):
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer[0], to_bytes])
 
 
 def _add_tokens(tokenizer: Any, folder: Path, settings: dict[str, Any]) -> None:

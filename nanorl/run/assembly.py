@@ -3,7 +3,9 @@
 `load_work` needs no model, so it comes first: a mistake in the data or in a reward shows before any download.
 """
 
+import itertools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,7 +24,7 @@ from nanorl.support.console import UserError, flag, warn
 from nanorl.tasks.demonstrations import Imitation, Posed
 from nanorl.tasks.envs import Rules
 from nanorl.tasks.hosting import Maker, load_maker
-from nanorl.tasks.posing import pose_examples, pose_prompts
+from nanorl.tasks.posing import Limits, pose_examples, pose_prompts
 from nanorl.tasks.preferences import pose_pairs
 from nanorl.tasks.rewards import RewardSpec
 from nanorl.tasks.row_report import NoRowLeft, RowReport
@@ -32,6 +34,7 @@ from nanorl.tools.functions import Tools, load_tools
 from nanorl.tools.toolbox import Toolbox
 
 _USUAL_NEW_TOKENS = 256
+_UNTRAINED = 0.02  # two rows of the output matrix that are this close, as a share of their spread, cannot be told apart
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,8 @@ def assemble(
     sampling: Sampling,
     *,
     dtype: hardware.Dtype | torch.dtype,  # the flag, or the dtype of a model that is loaded already
-    max_prompt_tokens: int | None,  # longer rows are skipped. With None, each prompt must get an answer.
+    max_prompt_tokens: float | None,  # longer rows are skipped. With None, each prompt must get an answer.
+    max_answer_tokens: int | None = None,
     sampler_rows: int | None = None,
     micro_batch_tokens: int = 4096,
     context: int | None = None,  # if it is shorter than the model's own
@@ -108,7 +112,7 @@ def assemble(
     if max_prompt_tokens is None:
         rows, rules = _pose_every_prompt(work.split.train, rules)
     else:
-        rows, held_out = _pose_split(work, rules, max_prompt_tokens)
+        rows, held_out = _pose_split(work, rules, max_prompt_tokens, max_answer_tokens)
     _check_vocabulary(rows + held_out, chat, arch.vocab)
 
     for judge in work.rewards.models:  # each in the dtype that suits it
@@ -136,7 +140,8 @@ def _chat(work: Work, chat: Chat) -> Chat:
         if settings.raw or not chat.template_mentions(name):
             warn(f"--chat-arg {name} does nothing: no chat template that is in use reads it.")
     raw = settings.raw or all(problem.raw for problem in work.split.train)  # as when they were cut from whole texts
-    return replace(chat, system=settings.system_prompt, arguments=settings.chat_arguments(), raw=raw)
+    chat = replace(chat, system=settings.system_prompt, arguments=settings.chat_arguments())
+    return replace(chat, raw=raw, trust_template=settings.trust_template)
 
 
 def _pose_every_prompt(problems: list[Problem], rules: Rules) -> tuple[list[Posed], Rules]:
@@ -144,7 +149,7 @@ def _pose_every_prompt(problems: list[Problem], rules: Rules) -> tuple[list[Pose
     if rules.settings.env:
         raise UserError("an environment writes its own prompts. Give it to sample.py, without a prompt.")
     report = RowReport(len(problems), "rows")
-    rows = pose_prompts(problems, rules.chat, has_tools=False, limit=math.inf, report=report)
+    rows = pose_prompts(problems, rules.chat, has_tools=False, limits=Limits(sys.maxsize), report=report)
     if len(rows) < len(problems):
         raise UserError("a prompt is empty, and this model needs at least one token to go on from.")
     report.finish()
@@ -158,17 +163,25 @@ def _pose_every_prompt(problems: list[Problem], rules: Rules) -> tuple[list[Pose
     return rows, replace(rules, max_new_tokens=new_tokens)
 
 
-def _pose_split(work: Work, rules: Rules, max_prompt_tokens: int) -> tuple[list[Posed], list[Posed]]:
-    """The rows to train on, and those held out. Evaluation asks a chat's last question, even with --all-turns."""
+def _pose_split(
+    work: Work, rules: Rules, max_prompt_tokens: float, max_answer_tokens: int | None
+) -> tuple[list[Posed], list[Posed]]:
+    """The rows to train on, and those held out. Evaluation asks only a chat's last question."""
     split, new_tokens, all_turns = work.split, rules.max_new_tokens, work.settings.all_turns
-    if new_tokens >= rules.context:
+    if new_tokens >= rules.context and work.source != "pairs":
         raise UserError(f"--max-new-tokens {new_tokens} leaves no room for a prompt: the model reads {rules.context}.")
     if all_turns and work.source != "demonstrations":
         warn("--all-turns does nothing here: it is for SFT.")
-    limit = min(max_prompt_tokens, rules.context - new_tokens)
-    rows = _pose(work, split.train, rules, limit, "rows", all_turns)
+    judges = [judge.source.arch.context for judge in work.rewards.models if max_prompt_tokens == math.inf]
+    limits = held_out_limits = Limits(min([rules.context, *judges]), new_tokens, max_prompt_tokens)
+    if work.source != "samples":
+        answer = max_answer_tokens or math.inf
+        room = int(answer) if answer < rules.context and max_prompt_tokens < math.inf else 0
+        limits = Limits(rules.context, room, max_prompt_tokens, answer)
+        held_out_limits = limits if work.source == "pairs" else replace(limits, room=max(limits.room, new_tokens))
+    rows = _pose(work, split.train, rules, limits, "rows", all_turns)
     try:
-        return rows, _pose(work, split.held_out, rules, limit, "held-out rows")
+        return rows, _pose(work, split.held_out, rules, held_out_limits, "held-out rows")
     except NoRowLeft as error:
         # Of a small file, the few rows that we chose to hold out may all be ones that are skipped.
         spare = next(problem for problem in reversed(split.train) if problem.place == rows[-1].problem.place)
@@ -178,11 +191,11 @@ def _pose_split(work: Work, rules: Rules, max_prompt_tokens: int) -> tuple[list[
         if split.is_the_users or not rows:
             raise
         warn(f"of the held-out rows, {error} So {spare.place} is held out instead.")
-        return rows, _pose(work, moved, rules, limit, "held-out rows")
+        return rows, _pose(work, moved, rules, held_out_limits, "held-out rows")
 
 
 def _pose(
-    work: Work, problems: list[Problem], rules: Rules, limit: int, name: str, all_turns: bool = False
+    work: Work, problems: list[Problem], rules: Rules, limits: Limits, name: str, all_turns: bool | None = False
 ) -> list[Posed]:
     """Rows that are too long are skipped. Warnings call the rows `name`."""
     if work.maker and problems:
@@ -192,13 +205,13 @@ def _pose(
             prompt = trial.env(0, seed=0).reset()
         return [Posed(problem, prompt) for problem in problems]
     report = RowReport(len(problems), name)
+    imitation = Imitation(rules.chat, rules.toolbox, all_turns)
     if work.algorithm and work.source == "pairs":
-        rows = pose_pairs(problems, rules.chat, limit, rules.max_new_tokens, not work.algorithm.scalar_head, report)
+        rows = pose_pairs(problems, imitation, limits, not work.algorithm.scalar_head, report)
     elif work.source == "demonstrations":
-        imitation = Imitation(rules.chat, rules.toolbox, all_turns)
-        rows = pose_examples(problems, imitation, limit, rules.max_new_tokens, report)
+        rows = pose_examples(problems, imitation, limits, report)
     else:
-        rows = pose_prompts(problems, rules.chat, bool(rules.toolbox), limit, report)
+        rows = pose_prompts(problems, rules.chat, bool(rules.toolbox), limits, report)
     report.finish()
     return rows
 
@@ -211,4 +224,32 @@ def _check_vocabulary(rows: list[Posed], chat: Chat, vocab: int) -> None:
             raise UserError(
                 f"{row.problem.place} has the token {chat.decode([highest], special=True)!r}, but the model "
                 "has no embedding for it. Add one with resize_token_embeddings in transformers."
+            )
+
+
+def check_learnable_with_lora(assembly: Assembly) -> None:
+    """LoRA leaves the output matrix frozen, so each trained token needs a row that can win against the others.
+
+    A token that pre-training never saw has none: its row is the mean of the others, or that of other such tokens.
+    """
+    chat, model = assembly.task.rules.chat, assembly.pretrained
+    added = chat.backend.get_added_tokens_decoder()
+    places: dict[int, str] = {}  # a token -> the first row that teaches it
+    for row in reversed(assembly.task.rows):
+        for episode in row.given:
+            trained = added.keys() & itertools.compress(episode.completion, episode.acted)
+            places |= dict.fromkeys(trained, row.problem.place)
+    if not places:
+        return
+    matrix = model.weight("embedding.weight" if model.arch.tied else "head.weight")
+    mean = matrix.mean(0, keepdim=True, dtype=torch.float32)
+    points = torch.cat([mean, matrix[list(places)].float()])
+    distances = torch.cat([torch.cdist(points, part.float()) for part in matrix.split(8192)], dim=1)  # [points, vocab]
+    close = _UNTRAINED * distances[0].median()
+    for token, to_others in zip(places, distances[1:], strict=True):
+        if distances[0, token] < close or (to_others < close).sum() > 1:
+            raise UserError(
+                f"{places[token]} teaches the token {added[token].content}, which this model was never trained on. "
+                "LoRA leaves that token's row frozen, so it cannot be learned. Leave out --lora-rank, or use an "
+                "instruct model. If the token comes from the chat template, --raw avoids it."
             )

@@ -68,7 +68,10 @@ class Config(TaskSettings, Hyperparameters):
     teacher: str | None = setting(
         None, "the model that --algo distill learns from; it needs the same tokens", path_text
     )
-    max_prompt_tokens: int = setting(512, "longer prompts are skipped and counted", least=1)
+    max_prompt_tokens: int | None = setting(None, "longer prompts are skipped; without it, all that fit stay", least=1)
+    max_answer_tokens: int | None = setting(
+        None, "a longer answer in the data is skipped by SFT, and cut in a pair; without it, all that fit stay", least=1
+    )
     loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
         None, "how token losses are averaged, in place of the algorithm's own way"
     )
@@ -158,6 +161,8 @@ class Config(TaskSettings, Hyperparameters):
     def _check_sampling(self, algorithm: Algorithm, algo: str) -> None:
         if algorithm.compares_in_group and self.group_size < 2:
             raise UserError(f"{algo} compares the answers to one prompt, so it needs a --group-size of at least 2.")
+        if "max_answer_tokens" in given(self) and not self.resume:
+            raise UserError(f"--max-answer-tokens does nothing with {algo}, whose limit is --max-new-tokens.")
         if "best_k" in algorithm.defaults and self.best_k >= self.group_size:
             raise UserError("--best-k must be below --group-size, or nothing is rejected.")
         catalog.check_has_reward(self.task, bool(self.reward or algorithm.teacher))
@@ -178,6 +183,8 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
     top["task"] = top.get("task") or (None if has_problems else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
+    if algorithm.source == "pairs" and "max_new_tokens" in top:  # nothing is sampled, so it can mean only this
+        top.setdefault("max_answer_tokens", top["max_new_tokens"])
 
     for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
     layers = [algorithm.defaults, for_tiny_model, catalog.entry(top["task"]).defaults, top]

@@ -54,7 +54,7 @@ def _try_an_answer(task: TextTask) -> None:
     chat, text = task.rules.chat, task.rows[0].problem.demonstration or "I do not know."
     with task.playing():
         env = task.env(0, seed=0)
-        episode = Episode(env.reset(), completion=chat.encode(text) + chat.stop_ids[:1], finished=True)
+        episode = Episode(env.reset(), completion=chat.encode_part(text) + chat.stop_ids[:1], finished=True)
         observation = env.step(episode.completion).observation if env.host else ()
         if observation:
             reply = printable(chat.decode(observation, special=True))

@@ -116,6 +116,7 @@ def estimate(
     eval_problems: int | None = None,
     shortest_prompt: int | None = None,
     teacher: int = 0,  # its bytes
+    answer: int = 0,  # the longest that the data gives, in tokens
 ) -> Estimate:
     """For the worst case: every completion at the length limit, after a `prompt` of the longest or shortest length."""
     algorithm, gpu, lora = load_algorithm(config.algo), device == "cuda", config.lora_rank > 0
@@ -160,7 +161,9 @@ def estimate(
 
     # Short prompts can take more memory than long ones: more rows fit, and less of each row is shared.
     lengths = (prompt, shortest_prompt or prompt)
-    activations, logits, rows = max(_micro_batch(config, arch, ranks, group, each, itemsize, gpu) for each in lengths)
+    answer = max(answer, config.max_new_tokens)
+    sizes = [_micro_batch(config, arch, ranks, group, each, answer, itemsize, gpu) for each in lengths]
+    activations, logits, rows = max(sizes)
     output = arch.vocab * arch.width
     per_gathered = itemsize if lora else itemsize + 4  # a gathered weight, and its gradient if it has one
     gathered = sharded * per_gathered * (output * (1 if arch.tied else 2) + 2 * count / arch.layers)
@@ -201,13 +204,13 @@ def estimate(
 
 
 def _micro_batch(
-    config: Config, arch: Architecture, ranks: int, group: int, prompt: int, itemsize: int, gpu: bool
+    config: Config, arch: Architecture, ranks: int, group: int, prompt: int, answer: int, itemsize: int, gpu: bool
 ) -> tuple[float, float, int]:
     """The bytes of one micro-batch's activations, those of its logits, and its rows."""
     rows = math.ceil(config.prompts_per_step * group / (ranks * config.mini_batches))
-    rows = max(1, min(rows, config.micro_batch_tokens // (prompt + config.max_new_tokens)))
+    rows = max(1, min(rows, config.micro_batch_tokens // (prompt + answer)))
     prompts = math.ceil(rows / group)
-    tokens = rows * config.max_new_tokens + prompts * prompt
+    tokens = rows * answer + prompts * prompt
     attention = 4 * arch.heads * arch.head_dim * itemsize  # it alone sees a shared prompt once for each row
     layer = tokens * _layer_activations(arch, itemsize) + (rows - prompts) * prompt * attention
     kept_of_each_layer = 4 * arch.width * tokens if config.activation_checkpointing else layer

@@ -21,6 +21,7 @@ from nanorl.pretrained.adapter import Adapter
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.run.plan import Plan
 from nanorl.support.console import say
+from nanorl.tasks.demonstrations import Imitation, tokens_of
 
 _REFERENCE_ANSWERS = 256  # their mean is then known to a sixteenth of their spread
 
@@ -110,7 +111,7 @@ def export(plan: Plan, learner: Learner, start: Pretrained, out: Path) -> None:
     """Write model/, and with LoRA adapter/. Every rank helps to gather the trained weights, and the first writes."""
     if plan.algorithm.scalar_head:
         shift = start.arch.score_shift + _mean_reference_score(plan, learner.model)
-        start = start.as_classifier(score_shift=shift, raw_text=plan.task.rules.chat.raw)
+        start = start.as_classifier(score_shift=shift, raw_text=plan.task.rules.chat.raw, sft_tokens=True)
     trained = {}
     for name, parameter in learner.trained().items():
         whole = parallel.whole(parameter, torch.float32, plan.device)
@@ -131,15 +132,16 @@ def export(plan: Plan, learner: Learner, start: Pretrained, out: Path) -> None:
 @torch.no_grad()
 def _mean_reference_score(plan: Plan, reward_model: Transformer) -> float:
     """The loss fixes only differences, so we choose the zero: the mean score of the reference answers."""
-    references, chosen = {}, {}  # (the prompt's key, an answer) -> the prompt
+    references, chosen = {}, {}  # (the prompt's key, an answer) -> the problem with that answer
     for problem in plan.task.problems:
-        chosen[problem.key, problem.demonstration or ""] = problem.prompt
-        if isinstance(problem.columns.get("reference"), str):
-            references[problem.key, problem.columns["reference"]] = problem.prompt
-    answers = list((references or chosen).items())
+        chosen[problem.key, problem.demonstration or ""] = problem
+        reference = problem.columns.get("reference")
+        if isinstance(reference, str):
+            references[problem.key, reference] = replace(problem, demonstration=reference, pair=None)
+    answers = list((references or chosen).values())
     episodes: list[Episode] = []
-    for (_, answer), prompt in stream(answers, "reference", range(min(len(answers), _REFERENCE_ANSWERS))):
-        tokens = plan.task.rules.chat.encode_dialogue(prompt, answer)
+    for problem in stream(answers, "reference", range(min(len(answers), _REFERENCE_ANSWERS))):
+        tokens = tokens_of(Imitation(plan.task.rules.chat).scored(problem))
         episodes.append(Episode(tokens, group=len(episodes)))
     batch = Rollouts.of(episodes, plan.device)
     scores = map_rows(lambda rows: sequence_scores(reward_model, rows), batch, plan.config.micro_batch_tokens)

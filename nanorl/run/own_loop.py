@@ -1,5 +1,6 @@
 """What a training loop of your own starts from: rows, a tiny model, and a source of batches."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from nanorl.run.algorithms import load_algorithm
 from nanorl.run.assembly import assemble, load_work
 from nanorl.run.policy import Policy
 from nanorl.support.console import UserError
+from nanorl.support.given import given
 from nanorl.support.settings import checked, defaults_of
 from nanorl.tasks import catalog, loading
 from nanorl.tasks.hosting import load_maker
@@ -69,7 +71,8 @@ def make_source(
     *,
     algo: str | Algorithm,
     seed: int = 0,
-    max_prompt_tokens: int = 512,
+    max_prompt_tokens: int | None = None,
+    max_answer_tokens: int | None = None,
     **task_settings: Any,
 ) -> Source:
     """An endless supply of batches for `algo`: call `.collect(policy.model)` for each.
@@ -82,6 +85,8 @@ def make_source(
     if misplaced:
         name = min(misplaced)
         raise UserError(f"{name} belongs in hp, which the trainer shares: nanorl.Hyperparameters({name}=...).")
+    if algorithm.source == "pairs" and hp:  # as in Config
+        max_answer_tokens = max_answer_tokens or given(hp).get("max_new_tokens")
     hp = algorithm.with_defaults(hp or Hyperparameters())
     settings = TaskSettings(**checked(TaskSettings, task_settings))
     if data is None and load_maker(settings):
@@ -95,7 +100,8 @@ def make_source(
         policy.device,
         Sampling(max_new_tokens=hp.max_new_tokens, temperature=hp.temperature),
         dtype=policy.dtype,
-        max_prompt_tokens=max_prompt_tokens,
+        max_prompt_tokens=max_prompt_tokens or math.inf,
+        max_answer_tokens=max_answer_tokens,
         micro_batch_tokens=hp.micro_batch_tokens,
     )
     return assembly.source(hp, seed)

@@ -1,6 +1,7 @@
 """From a Config to all that a run needs, checked and tokenized. Mistakes show here, before any slow work."""
 
 import functools
+import math
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from nanorl.pretrained import Pretrained, open_model
 from nanorl.report import loggers
 from nanorl.run import hardware, memory, tiny
 from nanorl.run.algorithms import guarded, load_algorithm
-from nanorl.run.assembly import Assembly, assemble, load_work
+from nanorl.run.assembly import Assembly, assemble, check_learnable_with_lora, load_work
 from nanorl.run.config import Config
 from nanorl.run.saved_settings import described
 from nanorl.run.teacher import check_before_download, open_teacher
@@ -73,12 +74,15 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
             device,
             Sampling(max_new_tokens=config.max_new_tokens, temperature=config.temperature),
             dtype=config.dtype,
-            max_prompt_tokens=config.max_prompt_tokens,
+            max_prompt_tokens=config.max_prompt_tokens or math.inf,
+            max_answer_tokens=config.max_answer_tokens,
             sampler_rows=config.sampler_rows,
             micro_batch_tokens=config.micro_batch_tokens,
             context=min(pretrained.arch.context, (teacher or pretrained).arch.context),  # both read whole episodes
         )
         teacher_dtype = hardware.choose_dtype(config.dtype, teacher, device) if teacher else assembly.dtype
+    if config.lora_rank and config.model and not (config.resume or algorithm.scalar_head):
+        check_learnable_with_lora(assembly)
     teacher_bytes = memory.parameter_count(teacher.arch) * teacher_dtype.itemsize if teacher else 0
     config, estimate = _fitted_to_memory(config, assembly, teacher_bytes)
     plan = Plan(
@@ -127,6 +131,7 @@ def _fitted_to_memory(config: Config, assembly: Assembly, teacher_bytes: int) ->
         reward_models=sum(weight.nbytes for judge in judges for weight in judge.parameters()),
         eval_problems=len(assembly.held_out),
         teacher=teacher_bytes,
+        answer=max((len(episode.completion) for group in assembly.task.given for episode in group), default=0),
     )
     free = min(parallel.gather(lambda: hardware.free_memory(assembly.device) or 0))
     config = memory.with_fitting_micro_batch(config, estimate_for, assembly.device, free)

@@ -54,7 +54,9 @@ class SampleConfig(GenerateSettings):
         (), "as in training; repeatable. With a prompt, the best of --samples is shown", reward_specs
     )
     eval_problems: int | None = setting(None, "evaluate on at most this many distinct problems", least=1)
-    max_prompt_tokens: int | None = setting(None, "longer problems are skipped; without it, the task's or 512", least=1)
+    max_prompt_tokens: int | None = setting(
+        None, "longer problems are skipped; without it, those that cannot fit", least=1
+    )
     dtype: Dtype = setting("auto", "of the weights")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps; auto is cuda or cpu")
 
@@ -73,7 +75,7 @@ def sample(config: SampleConfig) -> None:
 
 
 def _load(
-    config: SampleConfig, name: str, work: Work, sampling: Sampling, max_prompt_tokens: int | None
+    config: SampleConfig, name: str, work: Work, sampling: Sampling, max_prompt_tokens: float | None
 ) -> tuple[Transformer, Assembly]:
     pretrained = open_model(name)
     assembly = assemble(
@@ -133,14 +135,16 @@ class _Streamer:
     def __call__(self, episode: Episode) -> None:
         self.first = self.first or episode
         if episode is self.first:
-            text = self.chat.text(episode.completion).rstrip("\ufffd")  # a character may span tokens
+            text = self.chat.text(episode.completion, episode.told).rstrip("\ufffd")  # a character may span tokens
             print(printable(text[self.shown :]), end="", flush=True)
             self.shown = max(self.shown, len(text))
 
 
 def _evaluate(config: SampleConfig, name: str) -> None:
     catalog.check_has_reward(config.task, bool(config.reward))
-    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": 512} | catalog.entry(config.task).defaults
+    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": math.inf} | catalog.entry(
+        config.task
+    ).defaults
     config = replace(config, tools=config.tools or defaults.get("tools", ()), env=config.env or defaults.get("env"))
     problems = load_split(config.task, config.data, None, config, hold_out=False).held_out
     count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))

@@ -96,6 +96,7 @@ def _record_of(plan: Plan) -> dict[str, Any]:
         "given": sorted(given(plan.config).keys() - {"resume"}),
         "python_objects": python_objects(values),
         "raw_text": plan.task.rules.chat.raw,
+        "sft_tokens": True,
     }
 
 

@@ -33,8 +33,8 @@ def _with_same_vocabulary(name: str, student: Chat) -> Pretrained:
 
 def _check_vocabulary(teacher: Chat, student: Chat) -> None:
     theirs, ours = teacher.vocabulary(), student.vocabulary()
-    if theirs != ours:
-        token = min(token for token in theirs | ours if theirs.get(token) != ours.get(token))
+    token = min((token for token in ours if theirs.get(token) != ours[token]), default=None)
+    if token is not None:  # the teacher may have further tokens
         raise UserError(
             f"its vocabulary differs from the student's. They have {len(theirs):,} and {len(ours):,} tokens, and "
             f"{token!r} has the ids {theirs.get(token)} and {ours.get(token)}. "

@@ -91,7 +91,8 @@ def demonstrations(problems: Sequence[Problem], chat: Chat, toolbox: Toolbox | N
     """For the warm-up: those problems that have a prompt, and a completion or a gold answer to imitate."""
     imitation = Imitation(chat, toolbox)
     posed = [problem for problem in problems if problem.prompt and not problem.document]
-    return [list(example.given) for problem in posed for example in imitation.examples(problem)]
+    examples = [example for problem in posed for example in imitation.examples(problem, imitation.trained(problem))]
+    return [list(example.given) for example in examples]
 
 
 def warm_up(

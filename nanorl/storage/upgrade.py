@@ -16,6 +16,8 @@ _ADDED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["system_prompt", "env", "max_turns", "teacher", "start_steps"]),
     **dict.fromkeys(["chat_arg", "reward_arg", "tools", "logger"], []),
     **dict.fromkeys(["all_turns", "unsandboxed_python", "keep_best", "save_all_rollouts"], False),
+    **dict.fromkeys(["system_column", "tools_column", "history_column"], "none"),
+    "trust_template": True,
     "importance_level": "token",
     "importance_mode": "truncate",
     "dpo_beta": 0.1,
@@ -37,9 +39,12 @@ def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> 
     """config.json. `logged_steps` are those of metrics.jsonl, if the run has a model/."""
     settings = saved["settings"]
     added: dict[str, Any] = {"checksums": {}, "given": None, "python_objects": [], "raw_text": None}
+    added["sft_tokens"] = False
     if logged_steps is not None and "model_step" not in saved:
         added["model_step"] = max(logged_steps, default=settings["steps"])
     missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}
+    if "max_answer_tokens" not in settings:  # one limit served for sampled answers and for given ones
+        missing["max_answer_tokens"] = settings["max_new_tokens"]
     return added | saved | {"settings": settings | missing}
 
 

@@ -77,8 +77,10 @@ TASKS = {
         warm_up=guess.demonstrations,
     ),
     "gsm8k": BuiltInTask(download=gsm8k.download, defaults={"max_new_tokens": 256}),
-    "sentiment": BuiltInTask(preferences=sentiment.load, defaults={"max_new_tokens": 32}),
-    "tldr": BuiltInTask(preferences=tldr.load, defaults={"max_new_tokens": 53, "max_prompt_tokens": 640}),
+    "sentiment": BuiltInTask(preferences=sentiment.load, defaults={"max_new_tokens": 32, "max_answer_tokens": 32}),
+    "tldr": BuiltInTask(
+        preferences=tldr.load, defaults={"max_new_tokens": 53, "max_answer_tokens": 53, "max_prompt_tokens": 640}
+    ),
 }
 
 

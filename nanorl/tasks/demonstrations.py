@@ -34,95 +34,98 @@ def given_episode(problem: Problem, prompt: list[int], completion: list[int], te
 
 @dataclass(frozen=True)
 class Imitation:
+    """The one encoder of given answers: for SFT, for each side of a pair, and for what a reward model scores."""
+
     chat: Chat
     toolbox: Toolbox | None = None
-    all_turns: bool = False
+    all_turns: bool | None = None
 
-    def examples(self, problem: Problem) -> list[Posed]:
-        """Each trained turn follows the very prompt that the model would get for it.
+    def examples(self, problem: Problem, trained: list[int], joined: bool = False) -> list[Posed]:
+        """Each `trained` message of the problem's chat follows the very prompt that the model would get for it.
 
         That is one sequence, unless the template rewrites earlier turns, as Qwen3's does by removing their reasoning.
+        If the turns are `joined`, it is always one: the earlier turns stay as they were written, as in an RL episode.
         """
         if problem.document:  # the whole text is imitated, so only its first token is the prompt
             ids = replace(self.chat, raw=True).encode_prompt(problem.prompt)
             return [_example(problem, ids[:1], [(self.chat.with_stop(ids[1:]), True)])]
-        messages = problem.chat()
+        chat, messages = problem.own_chat(self.chat), problem.chat()
         examples: list[Posed] = []
-        for turn in self._turns(messages):
-            posed = _posed(problem, messages, turn.start)
-            prompt, pieces = self._encode(problem, posed.prompt, messages[turn.start : turn.stop])
-            so_far = _tokens(examples[-1]) if examples else []
+        done = 0  # the messages before this index are in the examples
+        for turn in self._turns(messages, trained):
+            prompt, pieces = self._encode(chat, problem, turn)
+            so_far = tokens_of(examples[-1]) if examples else []
             if so_far and prompt[: len(so_far)] == so_far:
                 _extend(examples[-1].given[0], [(prompt[len(so_far) :], False), *pieces])
+            elif so_far and joined:
+                between = chat.encode_between(messages[done : turn.start], messages[turn.start])
+                _extend(examples[-1].given[0], [(between, False), *pieces])
             elif pieces:
-                examples.append(_example(posed, prompt, pieces))
+                examples.append(_example(_posed(problem, turn.start), prompt, pieces))
+            done = turn.stop
         return examples
 
-    def all_tokens(self, chat: list[Message]) -> list[int]:
-        return [token for example in self.examples(Problem("", conversation=chat)) for token in _tokens(example)]
+    def scored(self, problem: Problem) -> Posed:
+        """What a reward model reads: the last turn as for SFT, and then whatever the template ends a chat with."""
+        messages = problem.chat()
+        history, is_begun = _before(problem, len(messages) - 1)
+        prompt, ids = problem.own_chat(self.chat).encode_turn(history, messages[-1], is_begun=is_begun, to_the_end=True)
+        return _example(problem, prompt, [(ids, True)])
 
-    def used_messages(self, problem: Problem) -> list[Message]:
-        """The conversation up to its last trained answer."""
+    def trained(self, problem: Problem) -> list[int]:
+        """The indices of the messages that SFT trains. A message's own mark counts most."""
         chat = problem.chat()
-        return chat[: self._trained(chat)[-1] + 1]
-
-    def findings(self, problem: Problem) -> list[str]:
-        """A sentence for each way in which the training on this row may not be what the user expects."""
-        chat, findings = problem.chat(), []
-        trained = self._trained(chat)
-        for answer in (chat[index] for index in trained):
-            if not any(text.strip() for text in strings_in([answer["content"], answer.get("tool_calls")])):
-                findings.append("an answer is empty, which teaches the model to stop at once.")
-            for field, value in answer.items():
-                if isinstance(value, int | float) and field not in _MARKS:
-                    findings.append(f"an answer's {field} is ignored. To leave an answer out, give it the weight 0.")
-        if not problem.conversation:
-            return findings
-        if trained != replace(self, all_turns=True)._trained(chat):
-            findings.append(
-                "only the last answer is trained, and earlier ones are context. --all-turns trains them all."
-            )
-        if self.used_messages(problem) != chat:
-            findings.append("the last messages are left out, since they are marked as bad or get no good answer.")
-        if not holds_prompt(chat, problem.prompt):
-            findings.append("the prompt column does not reach the model: SFT reads the conversation, which lacks it.")
-        return findings
-
-    def _trained(self, chat: list[Message]) -> list[int]:
-        """The indices of the trained messages: the last answer that is not marked as bad, and any marked as good."""
-        marks = {index: _mark(chat[index]) for index in range(1, len(chat)) if chat[index]["role"] == "assistant"}
+        marks = {index: mark_of(chat[index]) for index in range(1, len(chat)) if chat[index]["role"] == "assistant"}
+        asked = as_messages(problem.after_history(problem.prompt))
+        if not problem.is_whole_chat:
+            marks.pop(len(asked) - 1, None)  # a begun answer is not a turn of its own
         allowed = [index for index in marks if marks[index] is not False]
         if self.all_turns or not allowed:
             return allowed
         first = allowed[-1]
         if self.toolbox:  # with the calls that led up to it, as in an episode
             first = last_question(chat[:first]) + 1
+        if self.all_turns is None:
+            first = 0 if problem.is_whole_chat or problem.history else min(first, len(asked))
         return [index for index in allowed if marks[index] or index >= first]
 
-    def _turns(self, chat: list[Message]) -> list[range]:
+    def _turns(self, chat: list[Message], trained: list[int]) -> list[range]:
         """Each trained message. With tools, those that only tool replies separate are one turn."""
         turns: list[range] = []
-        for index in self._trained(chat):
+        for index in trained:
             if turns and self.toolbox and all(message["role"] == "tool" for message in chat[turns[-1].stop : index]):
                 turns[-1] = range(turns[-1].start, index + 1)
             else:
                 turns.append(range(index, index + 1))
         return turns
 
-    def _encode(self, problem: Problem, history: Prompt, messages: list[Message]) -> tuple[list[int], list[Piece]]:
-        chat = replace(self.chat, raw=True) if problem.raw else self.chat
+    def _encode(self, chat: Chat, problem: Problem, turn: range) -> tuple[list[int], list[Piece]]:
+        history, is_begun = _before(problem, turn.start)
+        messages = problem.chat()[turn.start : turn.stop]
         if self.toolbox:
             return chat.encode_prompt(history), self.toolbox.format.pieces(history, messages)
         (answer,) = messages
-        if history is problem.prompt and as_messages(history)[-1]["role"] == "assistant":  # a begun answer goes on
-            return chat.encode_prompt(history), [(chat.encode_completion(answer["content"]), True)]
-        prompt, ids = chat.encode_turn(history, answer)
+        prompt, ids = chat.encode_turn(history, answer, is_begun=is_begun)
         if answer.get("tool_calls") and not chat.decode(ids).strip():
             return prompt, []  # the template has dropped the call, and an empty answer must not take its place
         return prompt, [(ids, True)]
 
 
-def _mark(message: Message) -> bool | None:
+def findings(problem: Problem, trained: list[int]) -> list[str]:
+    """A sentence for each way in which SFT on this row may not be what the user expects."""
+    chat, found = problem.chat(), []
+    for answer in (chat[index] for index in trained):
+        if not any(text.strip() for text in strings_in([answer["content"], answer.get("tool_calls")])):
+            found.append("an answer is empty, which teaches the model to stop at once.")
+        for field, value in answer.items():
+            if isinstance(value, int | float) and field not in _MARKS:
+                found.append(f"an answer's {field} is ignored. To leave an answer out, give it the weight 0.")
+    if problem.conversation and not holds_prompt(chat, problem.prompt):
+        found.append("the prompt column does not reach the model: SFT reads the conversation, which lacks it.")
+    return found
+
+
+def mark_of(message: Message) -> bool | None:
     mark = None
     for field, yes in _MARKS.items():
         if message.get(field) in (0, 1):
@@ -132,12 +135,21 @@ def _mark(message: Message) -> bool | None:
     return mark
 
 
-def _posed(problem: Problem, chat: list[Message], start: int) -> Problem:
+def _before(problem: Problem, start: int) -> tuple[Prompt, bool]:
+    """All that comes before the message `start`, and whether the data has begun that message in its prompt."""
+    earlier, prompt = problem.chat()[:start], problem.after_history(problem.prompt)
+    if earlier == as_messages(prompt):
+        return prompt, earlier[-1]["role"] == "assistant"
+    return earlier, False
+
+
+def _posed(problem: Problem, start: int) -> Problem:
     """The problem whose prompt is all that comes before the message `start`."""
-    if chat[:start] == as_messages(problem.prompt):
+    chat = problem.chat()
+    if chat[:start] == as_messages(problem.after_history(problem.prompt)):
         return problem
-    answers_the_last_question = start > last_question(chat)
-    return replace(problem, prompt=chat[:start], answer=problem.answer if answers_the_last_question else None)
+    answer = problem.answer if start > last_question(chat) else None
+    return replace(problem, prompt=chat[:start], history=None, answer=answer)
 
 
 def _example(problem: Problem, prompt: list[int], pieces: list[Piece]) -> Posed:
@@ -153,5 +165,5 @@ def _extend(episode: Episode, pieces: list[Piece]) -> None:
         episode.completion += ids
 
 
-def _tokens(example: Posed) -> list[int]:
+def tokens_of(example: Posed) -> list[int]:
     return example.prompt + example.given[0].completion

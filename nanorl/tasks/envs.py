@@ -60,7 +60,7 @@ class TextEnv(OneTurn):
     def _encode(self, host: Host, prompt: Prompt) -> list[int]:
         """For a prompt that the user's object has written."""
         rules, self.log["prompt"] = self.rules, prompt
-        ids = rules.chat.encode_prompt(prompt) if prompt else []
+        ids = self.problem.own_chat(rules.chat).encode_prompt(self.problem.after_history(prompt)) if prompt else []
         if not ids:
             raise host.error("there is no prompt. Return one from reset, or give --data with prompts")
         if len(ids) + rules.max_new_tokens > rules.context:

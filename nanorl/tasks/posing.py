@@ -3,43 +3,70 @@
 A row that is too long is skipped, never cut: a cut would go through the template or lose the ending.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nanorl.data.messages import last_question
 from nanorl.data.problems import Problem
 from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import as_messages
 from nanorl.support.console import UserError
-from nanorl.tasks.demonstrations import Imitation, Posed
-from nanorl.tasks.row_report import RowReport, naming
+from nanorl.tasks.demonstrations import Imitation, Posed, findings
+from nanorl.tasks.row_report import TOO_LONG, RowReport, naming
 from nanorl.tasks.survival import Survival
 
 
+@dataclass(frozen=True)
+class Limits:
+    """In tokens. A row is kept whole while it fits the context, unless the user has set a limit."""
+
+    context: int
+    room: int = 0  # what a prompt must leave free
+    prompt: float = math.inf  # --max-prompt-tokens
+    answer: float = math.inf  # --max-answer-tokens
+
+    def fault(self, prompt: list[int], completion: Sequence[int] = ()) -> str | None:
+        longest = min(self.prompt, self.context - self.room)
+        if len(prompt) > longest and self.prompt < math.inf:
+            return f"a prompt over {longest:,} tokens (--max-prompt-tokens)"
+        needed = self.room if self.answer <= self.room else max(self.room, len(completion))
+        if len(prompt) + needed <= self.context:
+            return None
+        return TOO_LONG if self.prompt == math.inf else f"more than the {self.context:,} tokens that the model reads"
+
+
 def pose_prompts(
-    problems: Sequence[Problem], chat: Chat, has_tools: bool, limit: float, report: RowReport
+    problems: Sequence[Problem], chat: Chat, has_tools: bool, limits: Limits, report: RowReport
 ) -> list[Posed]:
     if has_tools:
         problems = [_without_calls(problem) for problem in problems]
-    chats = {False: chat, True: replace(chat, raw=True)}  # by `problem.raw`
-    try:
-        prompts = {raw: iter(chats[raw].encode_prompts([p.prompt for p in problems if p.raw == raw])) for raw in chats}
-    except UserError:  # the template refuses one of them, so find out which
-        for problem in problems:
-            with naming(problem):
-                chats[problem.raw].encode_prompt(problem.prompt)
-        raise
-    survival = Survival(chat, chat.encode_prompt)
-    rows = []
-    for problem in problems:
-        prompt = next(prompts[problem.raw])
-        fault = _prompt_fault(prompt, limit)
-        if fault:
-            report.skip(problem, fault)
-        else:
-            report.note(problem, survival.findings(as_messages(problem.prompt)))
-            rows.append(Posed(problem, prompt))
+    survival, rows = Survival(chat, lambda problem, _: _encoded([problem], chat)), []
+    for _, alike in itertools.groupby(problems, key=lambda problem: (problem.system, problem.tools, problem.raw)):
+        for row in _named_if_refused(list(alike), chat):
+            fault = limits.fault(row.prompt) if row.prompt else "no prompt"
+            if fault:
+                report.skip(row.problem, fault)
+                continue
+            with naming(row.problem):
+                report.note(row.problem, survival.check(row.problem, trained=[]))
+            rows.append(row)
     return rows
+
+
+def _encoded(alike: list[Problem], chat: Chat) -> list[Posed]:
+    prompts = alike[0].own_chat(chat).encode_prompts([problem.after_history(problem.prompt) for problem in alike])
+    return list(map(Posed, alike, prompts))
+
+
+def _named_if_refused(alike: list[Problem], chat: Chat) -> list[Posed]:
+    try:
+        return _encoded(alike, chat)
+    except UserError:  # the template refuses one of them, so find out which
+        for problem in alike:
+            with naming(problem):
+                _encoded([problem], chat)
+        raise
 
 
 def _without_calls(problem: Problem) -> Problem:
@@ -50,31 +77,23 @@ def _without_calls(problem: Problem) -> Problem:
     return replace(problem, prompt=prompt[: last_question(prompt) + 1])
 
 
-def _prompt_fault(prompt: list[int], limit: float) -> str | None:
-    if not prompt:
-        return "no prompt"
-    return f"a prompt over {limit:,} tokens (--max-prompt-tokens)" if len(prompt) > limit else None
-
-
-def pose_examples(
-    problems: Sequence[Problem], imitation: Imitation, limit: float, completion_limit: int, report: RowReport
-) -> list[Posed]:
-    survival = Survival(imitation.chat, imitation.all_tokens)
-    rows = []
+def pose_examples(problems: Sequence[Problem], imitation: Imitation, limits: Limits, report: RowReport) -> list[Posed]:
+    survival, rows = Survival(imitation.chat, imitation.examples), []
     for problem in problems:
         with naming(problem):
-            examples = imitation.examples(problem)
-        fault = _example_fault(problem, examples, limit, completion_limit)
+            trained = imitation.trained(problem)
+            examples = imitation.examples(problem, trained)
+            found = survival.check(problem, trained) + findings(problem, trained) if trained else []
+        fault = _example_fault(problem, examples, limits)
         if fault:
             report.skip(problem, fault)
-            continue
-        rows += examples
-        if not problem.document:
-            report.note(problem, imitation.findings(problem) + survival.findings(imitation.used_messages(problem)))
+        else:
+            report.note(problem, found)
+            rows += examples
     return rows
 
 
-def _example_fault(problem: Problem, examples: list[Posed], limit: float, completion_limit: float) -> str | None:
+def _example_fault(problem: Problem, examples: list[Posed], limits: Limits) -> str | None:
     if problem.labelled_bad:
         return "a label such as false or 0, which marks a bad completion (if it is a class, give --label-column none)"
     if not examples and any(message["role"] == "assistant" for message in problem.chat()):
@@ -82,9 +101,10 @@ def _example_fault(problem: Problem, examples: list[Posed], limit: float, comple
     if not examples:
         return "no completion to imitate (--completion-column names another column)"
     for example in examples:
-        fault = _prompt_fault(example.prompt, limit)
+        completion = example.given[0].completion
+        if len(completion) > limits.answer:
+            return f"a completion over {limits.answer:,} tokens (--max-answer-tokens)"
+        fault = limits.fault(example.prompt, completion) if example.prompt else "no prompt"
         if fault:
             return fault
-        if len(example.given[0].completion) > completion_limit:
-            return f"a completion over {completion_limit:,} tokens (--max-new-tokens)"
     return None

@@ -1,72 +1,103 @@
-"""Pairs of answers, one preferred, as token ids."""
+"""Pairs of answers, one preferred, as token ids. A pair is two demonstrations."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from os.path import commonprefix
 
 from nanorl.data.problems import Problem
-from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import Message, as_answer, as_messages
-from nanorl.support.console import warn
-from nanorl.tasks.demonstrations import Posed, given_episode
+from nanorl.pretrained.chat import as_messages
+from nanorl.rollouts import Episode
+from nanorl.tasks.demonstrations import Imitation, Posed, mark_of
+from nanorl.tasks.posing import Limits
 from nanorl.tasks.reward_model import shared_length
 from nanorl.tasks.row_report import RowReport, naming
 from nanorl.tasks.survival import Survival
 
 
 def pose_pairs(
-    problems: Sequence[Problem], chat: Chat, limit: float, completion_limit: int, for_policy: bool, report: RowReport
+    problems: Sequence[Problem], imitation: Imitation, limits: Limits, for_policy: bool, report: RowReport
 ) -> list[Posed]:
-    """Each pair as the tokens that its texts share, and the rest of each. A long answer loses its end.
+    """With --max-answer-tokens, a long answer loses its end.
 
-    A policy gives no log-prob to a text's first token. So `for_policy`, two texts that share no token are put after
-    the EOS token, which is what came before a document in pre-training.
+    For a policy it then stays open, so that it does not teach stopping in mid-sentence. A reward model only ever
+    scores finished answers, so there it keeps its `ending`.
     """
-    rows, cut = [], 0
-    survival = Survival(chat, lambda messages: chat.encode_dialogue(messages[:-1], messages[-1]))
+
+    def encode(problem: Problem, trained: list[int]) -> list[Posed]:
+        return imitation.examples(problem, trained, joined=True) if for_policy else [imitation.scored(problem)]
+
+    one, other = (encode(Problem("?", demonstration=text), [1])[0].given[0].completion for text in "12")
+    ending = list(commonprefix([one[::-1], other[::-1]]))[::-1]
+    chat, survival, rows = imitation.chat, Survival(imitation.chat, encode), []
     for problem in problems:
-        whole = problem.pair or (as_answer(problem.demonstration or ""), as_answer(problem.rejected or ""))
-        answers = tuple(_shortened(answer, chat, completion_limit) for answer in whole)
-        with naming(problem):
-            chosen, rejected = (chat.encode_dialogue(problem.prompt, answer) for answer in answers)
-        if for_policy:  # it must not learn to stop in mid-sentence
-            chosen = chosen if answers[0] == whole[0] else _unfinished(chosen, chat)
-            rejected = rejected if answers[1] == whole[1] else _unfinished(rejected, chat)
-        if for_policy and chosen[:1] != rejected[:1]:
-            chosen, rejected = chat.stop_ids[:1] + chosen, chat.stop_ids[:1] + rejected
-        shared = shared_length([chosen, rejected])
-        if problem.rejected is None:
-            fault = "no chosen and rejected answers"
-        elif whole[0] == whole[1]:
-            fault = "a tie"
-        elif not (chat.raw or problem.prompt):
-            fault = "no prompt, unlike the other rows"
-        elif len(chat.encode_prompt(problem.prompt)) > limit:
-            fault = f"a prompt over {limit:,} tokens (--max-prompt-tokens)"
-        elif chosen == rejected and answers != whole:
-            fault = f"answers that are identical once cut to {completion_limit:,} tokens (--max-new-tokens)"
-        elif chosen == rejected:
-            fault = "answers that differ only in what does not reach the model, such as spaces or reasoning"
-        else:
-            start = chosen[:shared]
-            first = given_episode(problem, start, chosen[shared:], problem.demonstration)
-            second = given_episode(problem, start, rejected[shared:], problem.rejected)
-            rows.append(Posed(problem, start, (first, second)))
-            cut += answers != whole
-            good, bad = ([*as_messages(problem.prompt), answer] for answer in whole)
-            report.note(problem, survival.findings(good) + survival.findings(bad))
+        fault = _fault(problem, chat.raw)
+        if fault:
+            report.skip(problem, fault)
             continue
-        report.skip(problem, fault)
-    if cut:
-        warn(f"{cut:,} of {len(rows):,} pairs have an answer cut to {completion_limit:,} tokens (--max-new-tokens).")
+        with naming(problem):
+            sides = [(side, _own_turns(side)) for side in (problem, problem.swapped())]
+            found = [
+                finding for side, own in sides for finding in survival.check(side, own if for_policy else own[-1:])
+            ]
+            whole = [example.given[0] for side, own in sides for example in encode(side, own)]
+        pair = [_cut(episode, limits.answer, ending, for_policy) for episode in whole]
+        is_cut = pair != whole
+        fault = _token_fault(pair, limits, is_cut)
+        if fault:
+            report.skip(problem, fault)
+            continue
+        report.note(problem, found + is_cut * [f"an answer is cut to {limits.answer:,} tokens (--max-answer-tokens)."])
+        rows.append(_sharing_a_prompt(problem, pair, chat.stop_ids[:1] if for_policy else []))
     return rows
 
 
-def _unfinished(ids: list[int], chat: Chat) -> list[int]:
-    """Without its last stop token, and the few tokens that a template may put after that."""
-    stops = [position for position in range(len(ids))[-4:] if ids[position] in chat.stop_ids]
-    return ids[: max(stops, default=len(ids))]
+def _fault(problem: Problem, raw: bool) -> str | None:
+    if problem.rejected is None:
+        return "no chosen and rejected answers"
+    if problem.chat() == problem.swapped().chat():
+        return "a tie"
+    return None if raw or problem.prompt else "no prompt, unlike the other rows"
 
 
-def _shortened(answer: Message, chat: Chat, limit: int) -> Message:
-    """It is cut as text, so that the stop token or the template still ends it, as in RL."""
-    ids = chat.encode(answer["content"])
-    return answer if len(ids) <= limit else answer | {"content": chat.decode(ids[:limit])}
+def _token_fault(pair: list[Episode], limits: Limits, is_cut: bool) -> str | None:
+    if len(pair) < 2:
+        return "an answer that is only a tool call, which the chat template drops"
+    chosen, rejected = pair
+    if chosen.prompt + chosen.completion != rejected.prompt + rejected.completion:
+        return limits.fault(chosen.prompt, chosen.completion) or limits.fault(rejected.prompt, rejected.completion)
+    if is_cut:
+        return f"answers that are identical once cut to {limits.answer:,} tokens (--max-answer-tokens)"
+    return "answers that differ only in what does not reach the model, such as spaces"
+
+
+def _own_turns(side: Problem) -> list[int]:
+    """The assistant's messages after the prompt. The last one counts whatever its mark, as a rejected one is bad."""
+    chat, start = side.chat(), len(as_messages(side.after_history(side.prompt)))
+    earlier = [index for index in range(start, len(chat) - 1) if chat[index]["role"] == "assistant"]
+    return [index for index in earlier if mark_of(chat[index]) is not False] + [len(chat) - 1]
+
+
+def _cut(episode: Episode, limit: float, ending: list[int], stays_open: bool) -> Episode:
+    if len(episode.completion) - len(ending) <= limit:
+        return episode
+    kept = episode.completion[: int(limit)]
+    told = {position for position in episode.told if position < limit}
+    return replace(episode, completion=kept if stays_open else kept + ending, told=told)
+
+
+def _sharing_a_prompt(problem: Problem, pair: list[Episode], opening: list[int]) -> Posed:
+    """The tokens that both texts begin with become their prompt, and so are computed once.
+
+    A policy gives no log-prob to a text's first token. So two texts that share none are put after the `opening`:
+    the EOS token, which is what came before a document in pre-training.
+    """
+    texts = [episode.prompt + episode.completion for episode in pair]
+    opening = opening if texts[0][:1] != texts[1][:1] else []
+    shared = shared_length([opening + text for text in texts])
+    episodes = []
+    for episode, text in zip(pair, texts, strict=True):
+        ids, asked = opening + text, len(opening + episode.prompt)
+        observed = [*range(asked), *(asked + position for position in episode.told)]
+        told = {position - shared for position in observed if position >= shared}
+        episodes.append(replace(episode, prompt=ids[:shared], completion=ids[shared:], told=told))
+    return Posed(problem, episodes[0].prompt, tuple(episodes))

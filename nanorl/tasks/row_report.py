@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from nanorl.data.problems import Problem
 from nanorl.support.console import UserError, warn
 
+TOO_LONG = "more tokens than the model reads"
+_FEW_ROWS, _SMALL_SHARE = 3, 0.1  # so many that are too long may be skipped without the user's asking
+
 
 class NoRowLeft(UserError):
     """Every row was skipped."""
@@ -36,6 +39,12 @@ class RowReport:
             self._findings[finding].append(problem.place)
 
     def finish(self) -> None:
+        too_long = self._skipped.get(TOO_LONG, [])
+        if len(too_long) > max(_FEW_ROWS, _SMALL_SHARE * self._count):
+            raise UserError(
+                f"{len(too_long):,} of {self._count:,} {self._name} have {TOO_LONG}, first {too_long[0]}. Use a model "
+                "with a longer context, or lower --max-new-tokens. To skip them, give --max-prompt-tokens."
+            )
         skipped = [place for places in self._skipped.values() for place in places]
         if skipped and len(skipped) == self._count:
             raise NoRowLeft(f"no row is left: each has {' or '.join(self._skipped)}. See {skipped[0]}.")

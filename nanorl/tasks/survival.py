@@ -1,4 +1,4 @@
-"""Does every part of a conversation reach the model? A chat template may drop a role, a field or old reasoning.
+"""Does every part of a conversation reach the model? A chat template may drop a role or a field.
 
 To find out, we replace each text in the conversation by a numbered probe, encode that as we do the real one, and look
 for the probes in the tokens. Most rows of a file give the same probes, so this is done only a few times.
@@ -7,85 +7,92 @@ for the probes in the tokens. Most rows of a file give the same probes, so this 
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nanorl.data.cells import strings_in
+from nanorl.data.problems import Problem
 from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import Message, map_strings
+from nanorl.pretrained.chat import Message, as_messages
+from nanorl.support.console import UserError
+from nanorl.tasks.demonstrations import Posed
 
-Encode = Callable[[list[Message]], list[int]]  # a conversation -> all the tokens that the model gets of it
+Encode = Callable[[Problem, list[int]], list[Posed]]  # a problem, and the indices of its trained messages -> its tokens
 
-_NOT_TEXT = ("role", "name", "type", "id", "tool_call_id")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_READ_BY_TEMPLATES = ("role", "content", "name", "tool_calls", "tool_call_id", *_REASONING)
+_GIVE_RAW = "If the data has been through a chat template already, give --raw."
 _TURN_MARKER = re.compile(
     r"<[|｜](?:im_start|start_header_id|user|assistant)[|｜]>|\[INST\]|<start_of_turn>", re.IGNORECASE
 )
 
 
 class Survival:
-    def __init__(self, tokenizer: Chat, encode: Encode) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, chat: Chat, encode: Encode) -> None:
+        self._chat = chat
         self._encode = encode
-        self._uses_template = tokenizer.uses_template
         self._losses: dict[str, list[str]] = {}  # for each conversation of probes that we have tried
         self._end_of_a_prompt = ""  # what the template puts after a question
-        if self._uses_template:
-            rendered = tokenizer.decode(tokenizer.encode_prompt(_probe(0)), special=True)
+        if chat.uses_template:
+            rendered = chat.decode(chat.encode_prompt(_probe(0)), special=True)
             self._end_of_a_prompt = rendered.rpartition(_probe(0))[2].strip()
 
-    def findings(self, chat: list[Message]) -> list[str]:
-        """A sentence for each way in which the model would not read this conversation as it is written."""
-        probes, parts = _with_probes(chat)
-        key = json.dumps(probes, default=str)
+    def check(self, problem: Problem, trained: list[int]) -> list[str]:
+        """Stop if the model would not read this row as it is written. What is only in doubt comes back as sentences."""
+        asked = as_messages(problem.after_history(problem.prompt))
+        messages = problem.chat()[: trained[-1] + 1] if trained else asked
+        faults, ending = self._lost(problem, messages, len(asked), trained), self._end_of_a_prompt
+        is_raw = self._chat.raw or problem.raw
+        if len(ending) > 3 and not is_raw and any(each["content"].rstrip().endswith(ending) for each in messages):
+            faults = [f"a message ends with {ending!r}, which the chat template adds again. {_GIVE_RAW}", *faults]
+        if faults and not self._chat.trust_template:
+            raise UserError(f"{faults[0]} To go on all the same, give --trust-template.")
+        return faults + ([] if is_raw else self._template_text_in(messages))
+
+    def _lost(self, problem: Problem, messages: list[Message], asked: int, trained: list[int]) -> list[str]:
+        probes, parts = _with_probes(messages, trained)
+        system = _add_probe("the system prompt", parts) if self._chat.system or problem.system else None
+        key = json.dumps([probes, asked, trained, system, bool(problem.tools), problem.raw], default=str)
         if key not in self._losses:
-            self._losses[key] = self._losses_of(probes, parts)
-        return self._losses[key] + (self._template_text_in(chat) if self._uses_template else [])
+            stand_in = replace(problem, prompt=probes[:asked], conversation=probes, system=system, history=None)
+            rows = self._encode(stand_in, trained)
+            ids = [token for row in rows for token in row.prompt + (row.given[0].completion if row.given else [])]
+            text = self._chat.decode(ids, special=True)
+            cause = "its chat template leaves it out" if self._chat.uses_template else "that needs a chat template"
+            lost = [part for number, part in enumerate(parts) if _probe(number) not in text]
+            self._losses[key] = [f"{part} does not reach the model: {cause}." for part in lost]
+        return self._losses[key]
 
-    def _losses_of(self, probes: list[Message], parts: list[str]) -> list[str]:
-        tokenizer = self._tokenizer
-        text = tokenizer.decode(self._encode(probes), special=True)
-        lost = [part for number, part in enumerate(parts) if _probe(number) not in text]
-        if self._uses_template and tokenizer.system:
-            system = tokenizer.decode(tokenizer.encode(tokenizer.system))
-            lost += [] if system.strip() in text else ["the system prompt"]
-        cause = "its chat template leaves it out" if self._uses_template else "that needs a chat template"
-        return [f"{part} does not reach the model: {cause}." for part in lost]
-
-    def _template_text_in(self, chat: list[Message]) -> list[str]:
-        spelled = [token for text in strings_in(chat) for token in self._tokenizer.special_tokens_in(text)]
-        markers = [marker for message in chat for marker in _TURN_MARKER.findall(message["content"])]
-        ending = self._end_of_a_prompt
+    def _template_text_in(self, messages: list[Message]) -> list[str]:
+        spelled = [token for text in strings_in(messages) for token in self._chat.framing_in(text)]
+        markers = [marker for message in messages for marker in _TURN_MARKER.findall(message["content"])]
         if spelled:
-            found = f"a message spells out the special token {spelled[0]}, which stays plain text"
-        elif len(ending) > 3 and any(message["content"].rstrip().endswith(ending) for message in chat):
-            found = f"a message ends with {ending!r}, which the chat template adds again"
-        elif markers:
-            found = f"a message holds {markers[0]}, with which a chat template starts a turn"
-        else:
-            return []
-        return [f"{found}. If the data has been through a chat template already, give --raw."]
+            return [f"a message spells out the special token {spelled[0]}, which stays plain text. {_GIVE_RAW}"]
+        if markers and self._chat.uses_template:
+            return [f"a message holds {markers[0]}, with which a chat template starts a turn. {_GIVE_RAW}"]
+        return []
 
 
 def _probe(number: int) -> str:
     return f"70707{number}80808"  # digits, which every tokenizer keeps
 
 
-def _with_probes(chat: list[Message]) -> tuple[list[Message], list[str]]:
-    """The conversation with probes for its texts, and for each probe what it stands for."""
+def _with_probes(chat: list[Message], trained: list[int]) -> tuple[list[Message], list[str]]:
+    """The conversation with probes for its texts, and for each probe what it stands for.
+
+    Only a trained message's reasoning gets one, since templates drop that of earlier turns on purpose.
+    """
     parts: list[str] = []
     probes = []
-    for message in chat:
+    for index, message in enumerate(chat):
         whose = f"{'an' if message['role'] == 'assistant' else 'a'} {message['role']} message"
-        copy: Message = {}
-        for field, value in message.items():
-            if field == "content":
-                copy[field] = _probed_content(value, whose, parts)
-            elif field == "tool_calls":
-                copy[field] = [_probed_call(call, _add_probe("a tool call", parts)) for call in value]
-            elif field not in _NOT_TEXT and any(text.strip() for text in strings_in(value)):
-                copy[field] = _probed_value(value, _add_probe(f"the {field} of {whose}", parts))
-            else:
-                copy[field] = value
-        probes.append(copy)
+        copy: Message = message | {"content": _probed_content(message["content"], whose, parts, index in trained)}
+        if "tool_calls" in message:
+            copy["tool_calls"] = [_probed_call(call, _add_probe("a tool call", parts)) for call in copy["tool_calls"]]
+        for field in filter(message.get, _REASONING):
+            is_trained = index in trained and isinstance(message[field], str) and message[field].strip()
+            copy[field] = _add_probe(f"the {field} of {whose}", parts) if is_trained else ""
+        probes.append({field: copy[field] for field in _READ_BY_TEMPLATES if field in copy})
     return probes, parts
 
 
@@ -94,19 +101,17 @@ def _add_probe(part: str, parts: list[str]) -> str:
     return _probe(len(parts) - 1)
 
 
-def _probed_content(content: str, whose: str, parts: list[str]) -> str:
+def _probed_content(content: str, whose: str, parts: list[str], is_trained: bool) -> str:
     """Reasoning gets its own probe, and its tags stay, since templates look for them."""
     pieces = re.split(r"(</?think>)", content)  # the odd pieces are the tags
     for index in range(0, len(pieces), 2):
-        if pieces[index].strip():
-            is_reasoning = "</think>" in pieces[index:]
+        is_reasoning = "</think>" in pieces[index:]
+        if is_reasoning and not is_trained:
+            pieces[index] = ""
+        elif pieces[index].strip():
             pieces[index] = _add_probe(f"the reasoning in {whose}" if is_reasoning else whose, parts)
     return "".join(pieces)
 
 
 def _probed_call(call: dict[str, Any], probe: str) -> dict[str, Any]:
     return call | {"function": {"name": probe, "arguments": {"text": probe}}}
-
-
-def _probed_value(value: Any, probe: str) -> Any:
-    return map_strings(value, lambda _: probe)

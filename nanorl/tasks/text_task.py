@@ -53,7 +53,7 @@ class TextTask:
                     f"reset gave {brief(first)}, and then {brief(prompt)}. The episodes of a group are "
                     "compared, so they need the same prompt. Take every random choice from the seed"
                 )
-            text = chat.text(episode.completion)
+            text = chat.text(episode.completion, episode.told)
             episode.log = env.log | {"completion": text, "finished": episode.finished, "gold": env.problem.answer}
             if episode.told:  # what the policy wrote after the last observation
                 episode.log["last_turn"] = chat.text(episode.completion[max(episode.told) + 1 :])

@@ -13,13 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import Message
+from nanorl.pretrained.chat import CALL_SHAPE, Message, offer_of, paragraphs, tagged
 from nanorl.support.console import UserError
 from nanorl.tools.functions import Call, Tools, failure
 from nanorl.tools.schemas import schema
 
 Piece = tuple[list[int], bool]  # tokens, and whether the policy writes them
-_SHAPE = '{"name": ..., "arguments": {...}}'
 _BARE = re.compile(r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"')
 
 
@@ -32,7 +31,7 @@ def _from_json(text: str) -> Call:
             return Call(call["name"], arguments)
     except (ValueError, RecursionError, AttributeError, KeyError):
         pass
-    return failure(Call(), f"a call must be whole JSON, like {_SHAPE}")
+    return failure(Call(), f"a call must be whole JSON, like {CALL_SHAPE}")
 
 
 def _calls_of(message: Message) -> list[Call]:
@@ -55,9 +54,7 @@ class Tags:
 
     def _offering_tools(self, chat: Chat) -> Chat:
         """One that puts the tools into every prompt."""
-        listed = "\n".join(json.dumps(schema(*tool)["function"]) for tool in self.tools.items())
-        offer = f"To use one of these tools, write <tool_call>{_SHAPE}</tool_call>.\n{listed}"
-        return replace(chat, system="\n\n".join(filter(None, [chat.system, offer])))
+        return replace(chat, system=paragraphs(chat.system, offer_of([schema(*tool) for tool in self.tools.items()])))
 
     def may_close(self, token: int) -> bool:
         """A quick test, since it is asked of every token."""
@@ -72,10 +69,10 @@ class Tags:
         return _from_json(text)
 
     def _written(self, call: Call) -> str:
-        return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments})}</tool_call>"
+        return tagged({"name": call.name, "arguments": call.arguments})
 
     def reply(self, calls: list[Call]) -> list[int]:
-        return self.chat.encode(self.before + calls[0].result + self.after)
+        return self.chat.encode_part(self.before + calls[0].result + self.after)
 
     def pieces(self, prompt: Any, turns: list[Message]) -> list[Piece]:
         """A demonstration, cut where an episode would be, so that both are tokenized alike."""
@@ -87,7 +84,7 @@ class Tags:
             else:
                 text, waiting = text + message["content"], _calls_of(message)
         parts = self.shown_reply.split(text + "".join(map(self._written, waiting[:1])))
-        pieces = [(self.chat.encode(part), number % 2 == 0) for number, part in enumerate(parts)]
+        pieces = [(self.chat.encode_part(part), number % 2 == 0) for number, part in enumerate(parts)]
         return pieces if waiting else [*pieces, (self.chat.stop_ids[:1], True)]  # after a call, the tool speaks
 
 
@@ -170,7 +167,11 @@ class Template(Tags):
 
 
 def choose_format(name: str, chat: Chat, tools: Tools) -> Tags:
-    if name in ("auto", "template") and chat.uses_template and Template(chat, tools).works():
+    if (
+        name in ("auto", "template")
+        and chat.uses_template
+        and Template(replace(chat, trust_template=True), tools).works()
+    ):
         return Template(chat, tools)
     if name == "template":
         raise UserError("--tool-format template: this model has no chat template with JSON tool calls. Use tags.")
