@@ -305,3 +305,24 @@ def test_a_reward_model_reads_each_rows_system_message_when_it_scores(models, tm
     hp = nanorl.Hyperparameters(prompts_per_step=1, group_size=2, max_new_tokens=4)
     batch = nanorl.make_source(policy, rows[:1], str(judge), hp, algo="grpo").collect(policy.model)
     assert batch.score.tolist() == pytest.approx(2 * [score_of(judge, ids(policy, "Be 0.\n\nQa<|end|>"))], abs=1e-5)
+
+
+class AsksAgain:
+    def reset(self, seed):
+        self.turns = 0
+        return "Q", {}
+
+    def step(self, action):
+        self.turns += 1
+        return "Sure?", 0, self.turns == 2, False, {}
+
+
+def test_a_reward_model_reads_a_game_as_the_turns_that_it_was_trained_on(models, tmp_path):
+    turns = [said("assistant", "a"), said("user", "Sure?"), said("assistant", "a")]
+    rows = [{"prompt": prompt, "chosen": turns, "rejected": "b"} for prompt in "QR"]
+    judge = train(models / "chat", tmp_path / "judge", algo="reward", data=rows, reward=(), steps=0)
+    chosen, *_ = given_episodes(nanorl.load(models / "chat"), rows, "reward")
+    policy = nanorl.load(variant(models / "plain", tmp_path / "says_a", says=["a", "<|end|>"]))
+    hp = nanorl.Hyperparameters(prompts_per_step=1, group_size=2, max_new_tokens=20)
+    batch = nanorl.make_source(policy, None, str(judge), hp, algo="grpo", env=AsksAgain).collect(policy.model)
+    assert batch.score.tolist() == pytest.approx(2 * [score_of(judge, whole(chosen))], abs=1e-5)

@@ -112,7 +112,7 @@ def test_a_cut_answer_still_ends_with_the_stop_token_and_is_counted(model, capsy
     rows = [{"prompt": "p", "chosen": "a" * 30, "rejected": "bb"}]
     chosen, _ = given_episodes(nanorl.load(model), rows, "reward", max_new_tokens=8)
     assert (len(chosen.completion), chosen.completion[-1]) == (9, 256)
-    assert "1 of 1 pairs have an answer cut" in capsys.readouterr().err
+    assert "in 1 of 1 rows, an answer is cut" in capsys.readouterr().err
 
 
 def test_a_question_stays_on_one_side_whatever_its_answers_share(tmp_path):

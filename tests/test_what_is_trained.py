@@ -288,7 +288,7 @@ def test_a_template_without_special_tokens_is_noticed_too(models, dry_run, tmp_p
     said = dry_run([{"prompt": "[INST] Q [/INST]", "answer": 1}], algo="grpo", model=model, status=2)
     assert "ends with '[/INST]', which the chat template adds again" in said
     said = dry_run("questions.jsonl", algo="grpo", model=model, system_prompt="Be brief.", status=2)
-    assert "the system prompt does not reach the model" in said
+    assert "a system message does not reach the model" in said
 
 
 @pytest.mark.parametrize("settings", [{}, {"completion_column": "messages"}])

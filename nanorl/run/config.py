@@ -161,7 +161,8 @@ class Config(TaskSettings, Hyperparameters):
     def _check_sampling(self, algorithm: Algorithm, algo: str) -> None:
         if algorithm.compares_in_group and self.group_size < 2:
             raise UserError(f"{algo} compares the answers to one prompt, so it needs a --group-size of at least 2.")
-        if "max_answer_tokens" in given(self) and not self.resume:
+        usual_limit = catalog.entry(self.task).defaults.get("max_answer_tokens")
+        if given(self).get("max_answer_tokens") not in (None, usual_limit) and not self.resume:
             raise UserError(f"--max-answer-tokens does nothing with {algo}, whose limit is --max-new-tokens.")
         if "best_k" in algorithm.defaults and self.best_k >= self.group_size:
             raise UserError("--best-k must be below --group-size, or nothing is rejected.")

@@ -26,6 +26,7 @@ class Arguments:
     def for_user(self, function: Callable[..., Any]) -> dict[str, Any]:
         """Copies of those that it takes. A column wins over a value of ours with the same name."""
         ours = dict(self.ours)
+        del ours["episodes"]  # only for a reward model
         hosts = [env.host for env in ours.pop("envs")]
         offered = ours | self.reshaped | self.columns
         if needs_our_completions(function):

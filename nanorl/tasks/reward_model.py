@@ -39,10 +39,17 @@ class RewardModel:
         self.model: Transformer | None = None  # each rank has a whole one, once the device is known
 
     def __call__(
-        self, prompts: list[Prompt], completions: list[Any], finished: list[bool], envs: Sequence[TextEnv] = ()
+        self,
+        prompts: list[Prompt],
+        completions: list[Any],
+        finished: list[bool],
+        envs: Sequence[TextEnv] = (),
+        episodes: Sequence[Episode] = (),
     ) -> list[float]:
         """It learned from whole answers, so its opinion of a cut-off one means nothing: those get a fixed score."""
         problems = [env.problem for env in envs] or [Problem("")] * len(prompts)
+        if envs and self.source.sft_tokens:  # it has read several turns as messages, whatever form their prompt had
+            completions = [envs[row].messages(episodes[row]) or completions[row] for row in range(len(envs))]
         rows = [row for row, ended in enumerate(finished) if ended]
         ids = [self._encode(replace(problems[row], prompt=prompts[row]), completions[row]) for row in rows]
         longest, context = max(map(len, ids), default=0), self.source.arch.context

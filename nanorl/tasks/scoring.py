@@ -66,6 +66,7 @@ class Rewards:
             "answer": [log["gold"] for log in logs],
             "prompts": prompts,
             "envs": envs,
+            "episodes": episodes,
             # As in TRL: text for a text prompt, and messages for messages.
             "completions": [texts[row] if isinstance(prompts[row], str) else messages(row) for row in range(len(logs))],
             "transcript": texts,

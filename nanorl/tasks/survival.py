@@ -51,7 +51,8 @@ class Survival:
 
     def _lost(self, problem: Problem, messages: list[Message], asked: int, trained: list[int]) -> list[str]:
         probes, parts = _with_probes(messages, trained)
-        system = _add_probe("the system prompt", parts) if self._chat.system or problem.system else None
+        has_system = self._chat.system or problem.system or (problem.tools and not self._chat.trust_template)
+        system = _add_probe("a system message", parts) if has_system else None  # it may have to list the tools
         key = json.dumps([probes, asked, trained, system, bool(problem.tools), problem.raw], default=str)
         if key not in self._losses:
             stand_in = replace(problem, prompt=probes[:asked], conversation=probes, system=system, history=None)
