@@ -219,6 +219,8 @@ def test_a_prompt_is_that_of_transformers_and_every_text_arrives_or_it_stops(fam
         expected = their_prompt(name, theirs, chat, tools)
         prompts, named = encoded_or_refused(partial(prompt_ids, policy, [row]))
         lost = lost_parts(texts, chat, [], expected)
+        if tools and SCHEMA["description"] not in expected:  # the message that lists them is dropped
+            lost.add("a system message")
         assert named in lost if lost else policy.tokenizer.decode(prompts[0], special=True) == expected
         refused += bool(named)
     assert refused < 50
