@@ -120,12 +120,18 @@ def test_each_side_trains_its_own_turns(models):
     assert acted(rejected) == ids(policy, "2<|im_end|>")
     assert ids(policy, "<|im_start|>user\nSix.<|im_end|>\n<|im_start|>assistant\n12<|im_end|>") == whole(chosen)[-26:]
 
+    base = nanorl.load(models / "base_with_template")  # its turns end with two tokens, which must stand only once
+    *_, chosen, _ = given_episodes(base, TOKENS / "diverging_pairs.jsonl", "dpo")
+    assert whole(chosen).count(base.tokenizer.special_ids["<|im_end|>"]) == 4
+
     call = {"name": "f", "arguments": {"x": 1}}
     turns = [said("assistant", "", tool_calls=[call]), said("tool", "4"), said("assistant", "So 4.")]
     rows = [{"prompt": "Q", "chosen": turns, "rejected": [said("assistant", "5", weight=0)]}]
     chosen, rejected = given_episodes(policy, rows, "dpo")
     assert acted(chosen) == ids(policy, f"<tool_call>{json.dumps(call)}</tool_call><|im_end|>So 4.<|im_end|>")
     assert acted(rejected) == ids(policy, "5<|im_end|>")
+    unanswered, _ = given_episodes(policy, [rows[0] | {"chosen": turns[:2]}], "dpo")
+    assert acted(unanswered) == ids(policy, f"<tool_call>{json.dumps(call)}</tool_call><|im_end|>")
 
 
 def test_rewards_see_special_tokens(models, tmp_path):

@@ -52,9 +52,9 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
         prompt = _shared_text(str(chosen), str(rejected))
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
 
-    sides = [[as_answer(side)] if isinstance(side, str) else side for side in (chosen, rejected)]
-    if any(side[-1]["role"] != "assistant" for side in sides):
-        raise UserError(f"{origin}: chosen and rejected must each end with an assistant's message.")
+    sides = [_up_to_last_answer(side) for side in (chosen, rejected)]
+    if not all(sides):
+        raise UserError(f"{origin}: chosen and rejected must each hold an assistant's message.")
     start = _parting(*sides)
     if start is None or (prompt is None and not start):
         raise UserError(f"{origin}: chosen and rejected must be one conversation, up to an assistant's message.")
@@ -73,6 +73,14 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
         raw=is_whole_text,
         pair=(good, bad),
     )
+
+
+def _up_to_last_answer(side: Prompt) -> list[Message]:
+    """What follows that, such as a tool's result, has nothing to train."""
+    messages = [as_answer(side)] if isinstance(side, str) else side
+    while messages and messages[-1]["role"] != "assistant":
+        messages = messages[:-1]
+    return messages
 
 
 def _parting(chosen: list[Message], rejected: list[Message]) -> int | None:

@@ -78,7 +78,7 @@ class Chat(Tokenizer):
     def encode_between(self, messages: list[Message], answer: Message) -> list[int]:
         """What the model reads after one of its turns, if these `messages` follow and then this `answer`."""
         prompt_text, _ = self._split([*as_messages("?"), as_answer(_END), *messages], answer, is_begun=False)
-        return self._after_the_answer(prompt_text)
+        return self._after_the_answer(prompt_text.replace(_END + self._ending().rstrip(), _END))
 
     def encode_observation(self, text: str) -> list[int]:
         """What comes between the model's stop token and its next turn. In a chat, that is a user's message."""
@@ -120,14 +120,14 @@ class Chat(Tokenizer):
 
     def _split(self, history: Prompt, answer: Message, is_begun: bool) -> tuple[str, str]:
         """The texts of the prompt and of the turn."""
+        split = split_turn(self._render, as_messages(history), answer) if self.uses_template and not is_begun else None
+        return split or (self._prompt_text(history), self._plain_text([answer], after_each="") + self._ending())
+
+    def _ending(self) -> str:
+        """What the template puts after an answer."""
         if not self.uses_template:
-            return self._prompt_text(history), self._plain_text([answer], after_each="")
-        messages = as_messages(history)
-        split = None if is_begun else split_turn(self._render, messages, answer)
-        if split:
-            return split
-        ending = self._render([*as_messages("?"), as_answer(_END)], answer_follows=False).partition(_END)[2]
-        return self._prompt_text(history), self._plain_text([answer], after_each="") + ending
+            return ""
+        return self._render([*as_messages("?"), as_answer(_END)], answer_follows=False).partition(_END)[2]
 
     def _prompt_text(self, prompt: Prompt) -> str:
         if not self.uses_template:
