@@ -2,6 +2,7 @@
 
 Problems come from a *stream*: the data, shuffled and repeated for ever. A *place* is an index into that stream.
 Every random number depends only on the seed and a place, so a run can go on from any place.
+A *rank* is one process of a run on several GPUs.
 """
 
 import functools
@@ -40,7 +41,10 @@ class Task(Protocol):
         """A fresh environment, for one episode of this problem."""
 
     def score(self, envs: Sequence[Env], episodes: Sequence[Episode], step: int) -> None:
-        """Set each episode's `reward` and its `log`. Reward functions may read `step`, the number of earlier steps."""
+        """Set each episode's `log`, and its `reward`: the batch's `score`.
+
+        Reward functions may read `step`, the number of earlier steps.
+        """
 
     def charge_cut_off(self, episodes: Sequence[Episode]) -> None:
         """Keep a limit from paying, as limits.py does. This sees the scored episodes of all ranks together."""
@@ -67,7 +71,7 @@ class Source:
     hp: Hyperparameters
     sampling: Sampling
     device: torch.device
-    seed: int | str = 0
+    seed: int = 0
     clock: Clock = field(default_factory=Clock)
     # A checkpoint needs only these two counters.
     cursor: int = 0  # the next place in the stream
@@ -141,7 +145,7 @@ def play_on_all_ranks(
     mine = [groups[index] for index in parallel.share(len(groups))]
     shares = parallel.gather(lambda: play_and_score(model, task, mine, samples, sampling, step, clock))
     # A Ctrl-C may have killed a reward function's own process, and so spoiled a score. Never train on that.
-    parallel.gather(signals.stop_if_asked)
+    parallel.gather(signals.stop_if_asked)  # if one rank raises in a gather, they all do
     episodes = [episode for share in shares for episode in share]
     task.charge_cut_off(episodes)
     return episodes

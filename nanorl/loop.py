@@ -1,4 +1,4 @@
-"""One step of training, for every algorithm: from a scored batch to advantages, a loss, and new weights.
+"""The inside of train.py's loop, for every algorithm: from a scored batch to advantages, a loss, and new weights.
 
     batch = source.collect(model)   # collect.py
     trainer.step(batch)             # this file

@@ -129,3 +129,10 @@ def test_the_flag_and_the_algorithm_need_each_other():
 def test_the_dry_run_counts_the_teachers_memory(model, teacher, tmp_path, capsys):
     distil(model, teacher, tmp_path / "run", dry_run=True)
     assert "GB  teacher" in capsys.readouterr().out
+
+
+def test_a_teacher_whose_eos_would_not_stop_the_student_is_refused(model, tmp_path):
+    teacher = random_model(tmp_path / "teacher")
+    write_json(teacher / "tokenizer_config.json", {"eos_token": "b"})
+    with pytest.raises(UserError, match="the teacher ends its answers with 'b'"):
+        train(model, tmp_path / "run", algo="distill", teacher=teacher, reward=())

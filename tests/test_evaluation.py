@@ -165,3 +165,9 @@ def test_the_interval_of_pair_accuracy_counts_prompts(model, tmp_path):
     data = vowel_pairs(tmp_path / "pairs.jsonl")
     (row,) = metrics(train(model, tmp_path / "run", algo="reward", reward=(), data=data, eval_problems=999, steps=0))
     assert row["eval/problems"] == 2 * row["eval/accuracy/problems"]
+
+
+def test_rows_that_differ_only_in_their_system_message_are_different_problems(model, tmp_path):
+    rows = [{"prompt": "Q", "answer": "1", "system": system} for system in ("Be brief.", "Be kind.", "Be brief.")]
+    out = train(model, tmp_path, data=[{"prompt": "R", "answer": "2"}], eval_data=rows, steps=0)
+    assert metrics(out)[0]["eval/problems"] == 2

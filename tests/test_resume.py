@@ -339,7 +339,7 @@ def test_a_run_folder_of_format_1_is_protected_though_it_has_no_checksums(tmp_pa
     out = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "run")
     saved = read_json(out / "config.json")
     write_json(out / "config.json", saved | {"fingerprints": {"data": 1}})
-    with pytest.raises(UserError, match="the data has changed.*an older nanorl began this run"):
+    with pytest.raises(UserError, match="the data has changed"):
         resume(out)
     overwrite(out / "checkpoints" / "step-2" / "rank-1.safetensors", 8, bytes(20))
     with pytest.raises(UserError, match="no checkpoint .* is whole"):

@@ -106,7 +106,7 @@ def mean_and_error(name: str, values: list[float], episodes: Sequence[Episode]) 
     mean = sum(values) / len(values)
     residuals: dict[str, float] = defaultdict(float)
     for value, episode in zip(values, episodes, strict=True):
-        residuals[problem_of(episode.log)] += value - mean
+        residuals[problem_of(episode)] += value - mean
     prompts = len(residuals)
     if prompts < 2:
         return {name: mean}

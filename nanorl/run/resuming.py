@@ -2,17 +2,17 @@
 
 import json
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nanorl.data.problems import Problem, without_address
+from nanorl.data.python_rows import paths_of
 from nanorl.run.algorithms import files_of, load_algorithm
 from nanorl.run.config import Config, values_of
 from nanorl.run.paths import paths_in
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import described
-from nanorl.storage import checkpoints, run_folder
+from nanorl.storage import checkpoints, run_folder, upgrade
 from nanorl.support.console import UserError, flag, warn
 from nanorl.support.files import checksum
 from nanorl.support.user_code import files_behind, source_files
@@ -78,17 +78,18 @@ def _code_files(config: Config) -> list[str]:
     return source_files(functions) + [file for source in sources if source for file in files_behind(source)]
 
 
-def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_same_run(plan: Plan, saved: dict[str, Any], now: dict[str, Any]) -> None:
     """`saved` is the run's config.json, and `now` is the one that would replace it."""
+    config = plan.config
+    data_paths = [*paths_of(config.data), *paths_of(config.eval_data)]
+    changes = upgrade.changes(saved, plan.algorithm.source, plan.task.rewards.checks_answers)
     for name, fingerprint in saved["fingerprints"].items():
-        if fingerprint != now["fingerprints"][name]:
-            message = f"the {name} has changed since this run began. Put it back, or start a new run."
-            if name == "data" and saved["versions"]["nanorl"] != now["versions"]["nanorl"]:
-                message += (
-                    " If you have not changed it: an older nanorl began this run, and may have read some rows "
-                    "differently. Finish the run with that version, or start a new one."
-                )
-            raise UserError(message)
+        if fingerprint == now["fingerprints"][name]:
+            continue
+        if name == "data" and upgrade.reads_same_files_differently(saved, data_paths):
+            changes.insert(0, "Other rows of the data are kept or skipped, so the order of the prompts changes.")
+        else:
+            raise UserError(f"the {name} has changed since this run began. Put it back, or start a new run.")
 
     checksums_then, checksums_now = dict(saved["checksums"]), now["checksums"]
     for name, value in values_of(config).items():
@@ -111,6 +112,8 @@ def check_same_run(config: Config, saved: Mapping[str, Any], now: Mapping[str, A
             used = "its saved settings" if path == config.recipe else "the new version"
             file = _changed(path, checksums_then[path], digest)
             warn(f"{file} has changed since this run last used it. The run goes on with {used}.")
+    if changes:  # only this once, since config.json now gets today's version
+        warn("\n  ".join(["an older nanorl began this run. Its settings stay, but from here on:", *changes]))
 
 
 def _moved(checksums: dict[str, Any], old: Path, new: Path) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _claim(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None]:
     if config.resume:
         saved = run_folder.saved_config(out)
         checkpoint = resuming.starting_point(config, out)
-        resuming.check_same_run(config, saved, record)
+        resuming.check_same_run(plan, saved, record)
         record["checksums"] = saved["checksums"] | record["checksums"]  # a recipe may be out of reach
         record["model_step"] = run_folder.model_step(out)
         record["start_checksum"] = saved.get("start_checksum")
@@ -96,6 +96,7 @@ def _record_of(plan: Plan) -> dict[str, Any]:
         "given": sorted(given(plan.config).keys() - {"resume"}),
         "python_objects": python_objects(values),
         "raw_text": plan.task.rules.chat.raw,
+        "sft_tokens": True,
     }
 
 

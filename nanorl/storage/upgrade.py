@@ -4,10 +4,13 @@ Nothing is rewritten on disk: these functions are applied as the files are read.
 """
 
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+
+from nanorl.support.settings import as_items
 
 # Each setting that a release lacked, with the value under which its runs go on as they began. That is not always
 # today's default. A setting that is removed or renamed must be dropped or renamed here too.
@@ -16,6 +19,8 @@ _ADDED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["system_prompt", "env", "max_turns", "teacher", "start_steps"]),
     **dict.fromkeys(["chat_arg", "reward_arg", "tools", "logger"], []),
     **dict.fromkeys(["all_turns", "unsandboxed_python", "keep_best", "save_all_rollouts"], False),
+    **dict.fromkeys(["system_column", "tools_column", "history_column"], "none"),
+    "trust_template": True,
     "importance_level": "token",
     "importance_mode": "truncate",
     "dpo_beta": 0.1,
@@ -45,24 +50,44 @@ def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> 
     """config.json. `logged_steps` are those of metrics.jsonl, if the run has a model/."""
     settings = saved["settings"]
     added: dict[str, Any] = {"checksums": {}, "given": None, "python_objects": [], "raw_text": None}
+    added["sft_tokens"] = False
     if logged_steps is not None and "model_step" not in saved:
         added["model_step"] = max(logged_steps, default=settings["steps"])
     missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}
+    if "max_answer_tokens" not in settings:  # one limit served for sampled answers and for given ones
+        missing["max_answer_tokens"] = settings["max_new_tokens"]
     return added | saved | {"settings": settings | missing}
 
 
-def changes(saved: dict[str, Any], checks_answers: bool, samples: bool) -> list[str]:
-    """How a run that 0.1.0 last saved goes on differently, although its settings stay. No setting undoes these."""
+def changes(saved: dict[str, Any], source: str, checks_answers: bool) -> list[str]:
+    """How a run that 0.1.0 last saved may go on differently, although its settings stay."""
     if saved["versions"]["nanorl"] != "0.1.0":
         return []
-    settings = saved["settings"]
+    settings, samples = saved["settings"], source == "samples"
     applies = {
+        "Each side of a pair has the tokens that SFT gives it.": source == "pairs",
+        "Special tokens in the data, the join of prompt and completion, and tokenizer_config.json may give other "
+        "token ids.": settings["model"],
+        "Rewards see the special tokens that the model wrote, such as <think>.": samples and settings["model"],
         "The answer checker accepts a list without brackets in any order, and a unit as in 48m².": checks_answers,
-        'The model also reads a game\'s info["prefix"] and info["suffix"].': settings["env"],
+        'The model also reads the info["prefix"] and info["suffix"] of a game.': settings["env"],
         "torch's generator is seeded before each reset.": settings["env"] or settings["tools"],
         "A token whose sampler log-prob is exactly 0 gets its importance weight.": samples,
     }
     return [change for change, condition in applies.items() if condition]
+
+
+def reads_same_files_differently(saved: dict[str, Any], paths: list[str]) -> bool:
+    """For a run whose data's fingerprint differs. That covers only the rows which fit, and today other rows may.
+
+    0.1.0 kept no checksum of the files, so we ask whether they are where they were, and older than the run.
+    """
+    settings, began = saved["settings"], datetime.fromisoformat(saved["began"]).timestamp()
+    then = [path for name in ("data", "eval_data") for path in as_items(settings[name] or [])]
+    if saved["versions"]["nanorl"] != "0.1.0" or not paths or paths != then:
+        return False
+    files = [file for path in map(Path, paths) for file in (path, *path.rglob("*"))]
+    return all(file.stat().st_mtime < began + 1 for file in files)  # `began` is in whole seconds
 
 
 def state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -89,15 +89,18 @@ def _lots(rivals: int) -> tuple[np.ndarray, np.ndarray]:
     return (points + 1) / 2, weights / 2
 
 
-def problem_of(log: Log) -> str:
+def problem_of(episode: Episode) -> str:
     """Rows with one prompt and one gold answer are copies of one problem. Other columns, such as an id, may differ."""
-    return json.dumps([log["prompt"] or log["completion"], log["gold"], log.get("seed")])  # a pair may have no prompt
+    log, is_sampled = episode.log, bool(episode.logp)
+    # The tokens include the row's own system message and history. But those of a pair run on into its answers.
+    prompt = episode.prompt if is_sampled else log["prompt"] or log["completion"]
+    return json.dumps([prompt, log["gold"], log.get("seed")])
 
 
 def by_problem(episodes: Sequence[Episode]) -> list[list[Episode]]:
     pooled = defaultdict(list)
     for episode in episodes:
-        pooled[problem_of(episode.log)].append(episode)
+        pooled[problem_of(episode)].append(episode)
     return list(pooled.values())
 
 

@@ -1,10 +1,12 @@
 """Today's code writes the texts, and reaches the weights, that the code of commit 61e64ae did."""
 
 import json
+import os
 import shutil
 
 import pytest
 
+from nanorl import UserError
 from tests.released.golden import CASES, FIXTURES, STOPPED, jobs, results
 from tests.released.test_results import assert_same_metrics
 from tests.support import resume, run, torchrun, train_without_curves
@@ -39,3 +41,28 @@ def test_a_run_gives_the_released_results(case, runs):
 def test_a_lora_run_that_was_stopped_in_an_evaluation_goes_on_to_its_own_results(tmp_path):
     out = shutil.copytree(STOPPED / "run", tmp_path / "run")
     assert_golden(resume(out, model=STOPPED / "base", data=STOPPED / "sums.csv"), "stopped")
+
+
+def test_an_old_run_is_told_once_what_has_changed(tmp_path, capsys):
+    out = shutil.copytree(STOPPED / "run", tmp_path / "run")
+    resume(out, model=STOPPED / "base", data=STOPPED / "sums.csv")
+    said = capsys.readouterr().err
+    assert "Rewards see the special tokens" in said and "side of a pair" not in said
+    resume(out, steps=5)
+    assert "an older nanorl" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("edited_since", [False, True])
+def test_an_old_run_goes_on_if_its_file_is_read_differently_but_not_if_it_was_edited(edited_since, tmp_path, capsys):
+    out, data = shutil.copytree(STOPPED / "run", tmp_path / "run"), shutil.copy(STOPPED / "sums.csv", tmp_path)
+    saved = json.loads((out / "config.json").read_bytes())
+    saved["settings"]["data"], saved["began"] = data, "2020-01-01T00:00:00"
+    saved["fingerprints"]["data"] += 1  # as if that release had skipped another row
+    (out / "config.json").write_text(json.dumps(saved), encoding="utf-8")
+    if edited_since:
+        with pytest.raises(UserError, match="the data has changed"):
+            resume(out, model=STOPPED / "base")
+    else:
+        os.utime(data, (0, 0))
+        resume(out, model=STOPPED / "base")
+        assert "Other rows of the data are kept" in capsys.readouterr().err
