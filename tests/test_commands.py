@@ -19,6 +19,7 @@ from tests.support import QUICK, ROOT, assert_identical_runs, flags, logits, met
 
 
 @pytest.mark.parametrize("entry", ["train.py", "-m nanorl train"])
+@pytest.mark.integration
 def test_torchrun_does_what_the_function_does(entry, model, tmp_path):
     said = run(*torchrun(), *entry.split(), *flags(**QUICK | {"quiet": False}, model=model, out=tmp_path / "a"))
     assert_identical_runs(tmp_path / "a", train(model, tmp_path / "b"))
@@ -31,6 +32,7 @@ def test_torchrun_passes_every_flag_on():
             assert get_args_parser().parse_args(["train.py", *words]).training_script_args == words
 
 
+@pytest.mark.integration
 def test_it_trains_without_triton_unix_modules_a_network_or_a_utf8_locale(tmp_path):
     script = (
         "import socket, sys\n"

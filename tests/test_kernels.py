@@ -118,6 +118,7 @@ def test_the_kernels_compile_for_four_generations_of_gpu(tmp_path):
 
 
 @needs_triton
+@pytest.mark.integration
 def test_training_through_the_interpreted_kernels_is_the_same_run(model, tmp_path):
     settings = QUICK | {"model": model, "steps": 2, "prompts_per_step": 2, "max_new_tokens": 4, "entropy_coef": 0.1}
     script = (

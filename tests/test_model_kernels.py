@@ -180,6 +180,7 @@ def test_the_kernels_pass_their_own_checks_and_wrong_ones_are_dropped(model, dty
     assert capsys.readouterr().err.count("not usable here (AssertionError") == 2
 
 
+@pytest.mark.integration
 def test_training_through_the_interpreted_kernels_is_the_same_run(model, tmp_path):
     sizes = {"steps": 1, "prompts_per_step": 1, "max_new_tokens": 3, "eval_problems": 1, "sampler_rows": 2}
     settings = QUICK | sizes | {"model": model, "entropy_coef": 0.1, "adam_eps": 1e-5}

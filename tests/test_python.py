@@ -161,6 +161,7 @@ def test_a_built_in_algorithm_given_as_an_object_is_its_name():
     assert Config(algo=DAPO) == Config(algo="dapo")
 
 
+@pytest.mark.integration
 def test_a_script_of_objects_runs_on_two_ranks(model, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -175,6 +176,7 @@ def test_a_script_of_objects_runs_on_two_ranks(model, tmp_path):
     assert metrics(tmp_path / "two")[1]["reward"] == metrics(tmp_path / "one")[1]["reward"] > 0
 
 
+@pytest.mark.integration
 def test_in_a_notebook_the_bar_is_cleared_an_error_is_short_and_a_second_run_works(model, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     cells = [
@@ -342,6 +344,7 @@ def test_groups_of_different_sizes_are_not_compared_as_if_they_were_equal():
         batch.by_group(batch.score)
 
 
+@pytest.mark.integration
 def test_the_minimal_examples_first_gradient_is_train_pys(tmp_path, monkeypatch):
     class FirstStep(Exception):
         pass
@@ -416,6 +419,7 @@ def test_the_examples_and_the_lessons_loop_use_only_public_names(path):
             assert ast.unparse(node.value) != "nanorl" or node.attr in nanorl.__all__
 
 
+@pytest.mark.integration
 def test_the_manual_names_everything_public_and_its_code_runs(tmp_path):
     manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
     assert [name for name in nanorl.__all__ if not re.search(rf"`(nanorl\.)?{name}\b", manual)] == []

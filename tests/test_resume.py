@@ -234,6 +234,7 @@ def test_a_damaged_start_is_noticed_and_can_be_made_again(tmp_path):
     assert weights.read_bytes() == whole
 
 
+@pytest.mark.integration
 def test_a_helper_that_has_moved_and_changed_is_named(model, tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "points.py").write_text("POINTS = 1")

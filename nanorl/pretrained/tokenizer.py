@@ -78,10 +78,10 @@ class Tokenizer:
         if completion and completion[-1] in self.stop_ids:
             completion = completion[:-1]
         special, size = self._special_numbers, self._size
-        ids = []
+        ids, broken = [], self.encode(_BROKEN)
         for position, token in enumerate(completion):
             if token >= size:
-                ids += self.encode(_BROKEN)
+                ids += broken
             elif not (token in special and (position in told or token in self.stop_ids)):
                 ids.append(token)
         return self.decode(ids, special=True)

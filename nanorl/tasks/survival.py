@@ -36,9 +36,20 @@ class Survival:
         if chat.uses_template:
             rendered = chat.decode(chat.encode_prompt(_probe(0)), special=True)
             self._end_of_a_prompt = rendered.rpartition(_probe(0))[2].strip()
+        marks = [chat.special.pattern, _TURN_MARKER.pattern, "</?think>", re.escape(self._end_of_a_prompt) or "(?!)"]
+        self._any_mark = re.compile("|".join(marks), re.IGNORECASE)
+        self._of_plain_questions: dict[bool, list[str]] = {}  # by `problem.raw`
 
     def check(self, problem: Problem, trained: list[int]) -> list[str]:
         """Stop if the model would not read this row as it is written. What is only in doubt comes back as sentences."""
+        has_more = trained or problem.system or problem.tools or problem.history or not isinstance(problem.prompt, str)
+        if has_more or self._any_mark.search(str(problem.prompt)):
+            return self._check(problem, trained)
+        if problem.raw not in self._of_plain_questions:  # most rows are such, and they all fare alike
+            self._of_plain_questions[problem.raw] = self._check(problem, trained)
+        return self._of_plain_questions[problem.raw]
+
+    def _check(self, problem: Problem, trained: list[int]) -> list[str]:
         asked = as_messages(problem.after_history(problem.prompt))
         messages = problem.chat()[: trained[-1] + 1] if trained else asked
         faults, ending = self._lost(problem, messages, len(asked), trained), self._end_of_a_prompt
