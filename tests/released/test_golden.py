@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+from dataclasses import fields
 
 import pytest
 
-from nanorl import UserError
+from nanorl import Config, UserError
+from nanorl.storage.run_folder import saved_config
 from tests.released.golden import CASES, FIXTURES, STOPPED, jobs, results
 from tests.released.test_results import assert_same_metrics
 from tests.support import resume, run, torchrun, train_without_curves
@@ -66,3 +68,8 @@ def test_an_old_run_goes_on_if_its_file_is_read_differently_but_not_if_it_was_ed
         os.utime(data, (0, 0))
         resume(out, model=STOPPED / "base")
         assert "Other rows of the data are kept" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("run_folder", [FIXTURES / "format-1", STOPPED / "run"], ids=["a8e3951", "61e64ae"])
+def test_an_old_run_gets_a_value_for_every_setting_and_never_todays_default_by_accident(run_folder):
+    assert saved_config(run_folder)["settings"].keys() == {field.name for field in fields(Config)}
