@@ -12,7 +12,7 @@ from tests.support import QUICK, ROOT, assert_identical_runs, flags, metrics, ru
 SETTINGS = QUICK | {"data": STOPPED / "sums.csv", "steps": 4, "eval_every": 0, "save_every": 0}
 # Two batches in each step, an evaluation of its own in every other step, and a Ctrl-C on one rank if it is asked for.
 EDITS = {
-    "    import nanorl\n": "    import os, signal, nanorl\n",
+    "    import nanorl": "    import os, signal, nanorl",
     "            updates = trainer.step(batch)\n": """            updates = trainer.step(batch)
             batch = source.collect(trainer.sampling_model())
             updates = trainer.step(batch)
