@@ -124,6 +124,15 @@ def run(*command, env=None, cwd=ROOT, status=0, timeout=300):
     return result
 
 
+def train_all(jobs, ranks):
+    """Each of a list of settings, in this process or in one launch of several ranks."""
+    if ranks == 1:
+        for settings in jobs:
+            train_without_curves(**settings)
+    else:
+        run(*torchrun(ranks), "-m", "tests.ranks.jobs", json.dumps(jobs, default=str))
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

@@ -36,7 +36,7 @@ def fingerprints(plan: Plan) -> dict[str, Any]:
 
 
 def _data_fingerprint(problems: list[Problem]) -> int:
-    """Of the rows as they were parsed and split. A change to either blocks the resume of every stored run."""
+    """Of the rows as they were parsed and split. A change to either can block the resume of a stored run."""
     rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
     try:
         text = json.dumps(rows, sort_keys=True, default=without_address)

@@ -11,7 +11,7 @@ from nanorl import Config, UserError
 from nanorl.storage.run_folder import saved_config
 from tests.released.golden import CASES, FIXTURES, STOPPED, jobs, results
 from tests.released.test_results import assert_same_metrics
-from tests.support import resume, run, torchrun, train_without_curves
+from tests.support import resume, train_all
 
 GOLDEN = json.loads((FIXTURES / "golden.json").read_bytes())
 
@@ -20,11 +20,7 @@ GOLDEN = json.loads((FIXTURES / "golden.json").read_bytes())
 def runs(request, tmp_path_factory):
     """A folder with a run of every case, on one rank or on two."""
     root = tmp_path_factory.mktemp("golden")
-    if request.param == 1:
-        for settings in jobs(root):
-            train_without_curves(**settings)
-    else:
-        run(*torchrun(request.param), "-m", "tests.ranks.jobs", json.dumps(jobs(root), default=str))
+    train_all(jobs(root), ranks=request.param)
     return root
 
 

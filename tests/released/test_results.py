@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.released.first_steps import CASES, START, jobs
-from tests.support import ROOT, metrics, resume, run, torchrun, train_without_curves
+from tests.support import ROOT, metrics, resume, train_all
 
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "release-1.json").read_bytes())
 
@@ -15,11 +15,7 @@ RELEASED = json.loads((ROOT / "tests" / "fixtures" / "release-1.json").read_byte
 def runs(request, tmp_path_factory):
     """A folder with a run of every case, on one rank or on three."""
     root = tmp_path_factory.mktemp("released")
-    if request.param == 1:
-        for settings in jobs(root):
-            train_without_curves(**settings)
-    else:
-        run(*torchrun(request.param), "-m", "tests.ranks.jobs", json.dumps(jobs(root), default=str))
+    train_all(jobs(root), ranks=request.param)
     return root
 
 
