@@ -66,20 +66,15 @@ class LoRALinear(nn.Module):
 
 def add_adapters(model: Transformer, lora: LoRA) -> None:
     """Freeze the model, and give every linear layer of its blocks an adapter. The adapters are made on the CPU."""
-    arch, generator = model.arch, torch.Generator().manual_seed(lora.seed)
+    generator = torch.Generator().manual_seed(lora.seed)
     model.requires_grad_(False)
-    if model.head and arch.scalar_head:  # it is new, so all of it must be learned
+    if model.head and model.arch.scalar_head:  # it is new, so all of it must be learned
         model.head.weight = nn.Parameter(precise(model.head.weight))
-    stacked = {
-        "attention.qkv": [heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)],
-        "mlp.up": [arch.mlp_width, arch.mlp_width],
-    }
-    for block in model.blocks:
-        for name, layer in list(block.named_modules()):
+    for parent in list(model.blocks.modules()):
+        for name, layer in parent.named_children():
             if isinstance(layer, nn.Linear):
-                is_stacked = name in stacked and not arch.neox  # GPT-NeoX was published with a single qkv matrix
-                parts = stacked[name] if is_stacked else [layer.out_features]
-                block.set_submodule(name, LoRALinear(layer, parts, lora, generator))
+                parts = getattr(parent, "stacked", {}).get(name, [layer.out_features])
+                setattr(parent, name, LoRALinear(layer, parts, lora, generator))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A decoder-only transformer: Llama, Qwen2, Qwen3 and GPT-NeoX are settings of this one model.
+"""A decoder-only transformer, as in Llama and Qwen3. Each file in families/ holds what another family changes.
 
 Every layer but attention treats each token on its own, so the model reads a flat list of tokens, with no
 batch axis and no padding. Who may look at whom is up to the caller's `attend`: packing.py has the one
@@ -8,7 +8,6 @@ Matrix products run in the dtype of the weights. The residual stream, the norms 
 at least float32.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
+Attend = Callable[..., Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +32,21 @@ class Architecture:
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
     rope_share: float = 1.0  # the part of each head that is rotated
-    rope_scaling: tuple[float, float, float, int] | None = None  # Llama 3: factor, low, high, old context
+    rope_scaling: Callable[[Tensor], Tensor] | None = None  # it slows the rotations down, for longer texts
     tied: bool = False  # the embedding doubles as the output matrix
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False  # Qwen3
-    neox: bool = False  # LayerNorm and a GELU MLP, where the others have RMSNorm and a gated one
-    parallel_residual: bool = False  # attention and the MLP read the same input
     scalar_head: bool = False  # one number per token in place of logits: a critic or a reward model
     score_shift: float = 0.0  # taken off that number
+
+    def rotation(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        angles = rope_angles(positions, self, dtype)
+        return angles.cos(), angles.sin()
+
+    def change_layers(self, model: "Transformer") -> None:
+        """A family puts its own layers into the new model here."""
 
 
 def precise(x: Tensor) -> Tensor:
@@ -54,10 +58,8 @@ def rope_angles(positions: Tensor, arch: Architecture, dtype: torch.dtype) -> Te
     """RoPE (Su et al. 2021): pair i of a head's features turns by position * theta^(-2i / dims)."""
     dims = int(arch.head_dim * arch.rope_share)
     frequency = 1 / arch.rope_theta ** (torch.arange(0, dims, 2, device=positions.device, dtype=dtype) / dims)
-    if arch.rope_scaling:  # slow pairs are slowed further, fast ones are kept, and the rest are blended
-        factor, low, high, old_context = arch.rope_scaling
-        kept = ((old_context * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        frequency = kept * frequency + (1 - kept) * frequency / factor
+    if arch.rope_scaling:
+        frequency = arch.rope_scaling(frequency)
     return positions[:, None, None] * frequency  # [tokens, 1, dims / 2]
 
 
@@ -72,13 +74,9 @@ class Norm(nn.Module):
         super().__init__()
         self.eps = arch.norm_eps
         self.weight = nn.Parameter(torch.ones(size))
-        self.bias = nn.Parameter(torch.zeros(size)) if arch.neox else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.bias is None:
-            x = F.rms_norm(precise(x), self.weight.shape, precise(self.weight), self.eps)
-        else:
-            x = F.layer_norm(precise(x), self.weight.shape, precise(self.weight), precise(self.bias), self.eps)
+        x = F.rms_norm(precise(x), self.weight.shape, precise(self.weight), self.eps)
         return x.to(self.weight.dtype)  # ready for the matrix product that follows
 
 
@@ -87,6 +85,7 @@ class Attention(nn.Module):
         super().__init__()
         self.layer = layer
         self.heads = [arch.heads, arch.kv_heads, arch.kv_heads]
+        self.stacked = {"qkv": [heads * arch.head_dim for heads in self.heads]}  # three matrices in one product
         self.qkv = nn.Linear(arch.width, sum(self.heads) * arch.head_dim, bias=arch.qkv_bias)
         self.q_norm = Norm(arch.head_dim, arch) if arch.qk_norm else nn.Identity()
         self.k_norm = Norm(arch.head_dim, arch) if arch.qk_norm else nn.Identity()
@@ -101,13 +100,11 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.gated = not arch.neox
-        self.up = nn.Linear(arch.width, arch.mlp_width * (2 if self.gated else 1), bias=arch.mlp_bias)
+        self.stacked = {"up": [arch.mlp_width, arch.mlp_width]}
+        self.up = nn.Linear(arch.width, 2 * arch.mlp_width, bias=arch.mlp_bias)
         self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.gated:
-            return self.down(F.gelu(self.up(x)))
         gate, up = self.up(x).chunk(2, dim=-1)
         return self.down(F.silu(gate) * up)
 
@@ -115,15 +112,14 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
-        self.parallel_residual = arch.parallel_residual
         self.attention_norm = Norm(arch.width, arch)
         self.attention = Attention(arch, layer)
         self.mlp_norm = Norm(arch.width, arch)
         self.mlp = MLP(arch)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        attended = x + self.attention(self.attention_norm(x), cos, sin, attend)
-        return attended + self.mlp(self.mlp_norm(x if self.parallel_residual else attended))
+        x = x + self.attention(self.attention_norm(x), cos, sin, attend)
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class Transformer(nn.Module):
@@ -131,10 +127,12 @@ class Transformer(nn.Module):
         super().__init__()
         self.arch = arch
         self.embedding = nn.Embedding(arch.vocab, arch.width)
+        self.position_embedding: nn.Module | None = None  # GPT-2 has this in place of RoPE
         self.blocks = nn.ModuleList(Block(arch, layer) for layer in range(arch.layers))
         self.norm = Norm(arch.width, arch)
         outputs = 1 if arch.scalar_head else arch.vocab
         self.head = None if arch.tied else nn.Linear(arch.width, outputs, bias=False)
+        arch.change_layers(self)
 
     def forward(
         self,
@@ -149,8 +147,9 @@ class Transformer(nn.Module):
         computes only what it needs.
         """
         x = precise(self.embedding(tokens))  # [tokens, width]
-        angles = rope_angles(positions, self.arch, x.dtype)
-        cos, sin = angles.cos(), angles.sin()
+        if self.position_embedding:
+            x = x + self.position_embedding(positions)
+        cos, sin = self.arch.rotation(positions, x.dtype)
         for block in self.blocks:
             x = block(x, cos, sin, attend)
         return read(self.norm(x), (self.head or self.embedding).weight)

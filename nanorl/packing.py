@@ -9,6 +9,8 @@ Here P Q is the prompt, a b and c are two completions, and . is padding.
 Matrix products then see each real token once. Attention alone needs the rows, and gathers them by `index`.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,10 +38,15 @@ class Packing:
         self.rows, self.positions = own.nonzero(as_tuple=True)  # [tokens] each
         self.tokens = batch.tokens[self.rows, self.positions]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, *inputs: Tensor, window: int | None = None, recurrence: Any = None) -> Tensor:
         """softmax(q k^T / sqrt(head_dim)) v, where each token sees its own row up to itself."""
-        # Shared heads are repeated: without that, a GPU has a memory-saving kernel only for half precision.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        q, k, v = (unpack(x, self.index) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        if recurrence:  # it takes the place of attention in some layers: see families/recurrence.py
+            out = recurrence.from_the_start(*(unpack(x, self.index) for x in inputs))
+        else:
+            q, k, v = inputs
+            # Shared heads are repeated: without that, a GPU has a memory-saving kernel only for half precision.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            q, k, v = (unpack(x, self.index) for x in (q, k, v))
+            recent = q.new_ones(q.shape[2], q.shape[2]).tril().triu(1 - window).bool() if window else None
+            out = F.scaled_dot_product_attention(q, k, v, recent, is_causal=not window)
         return out.transpose(1, 2).flatten(0, 1).index_select(0, self.rows * out.shape[2] + self.positions)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanorl.drawing import Row, Sampling, draw
-from nanorl.engine import scheduler
+from nanorl.engine import recurrent, scheduler
 from nanorl.env import Env, OneTurn
 from nanorl.limits import charge_cut_off
 from nanorl.model import Transformer
@@ -105,8 +105,9 @@ class KVCache:
         self.time = time
         # Zeros, because attention multiplies the unused positions by 0, and stray memory may hold NaN.
         self.slots = model.norm.weight.new_zeros(arch.layers, 2, rows, arch.kv_heads, time, arch.head_dim)
+        self.states = recurrent.States(model, rows)  # for layers that keep a state in place of keys and values
 
-    def prefill(self, episodes: list[Episode], first_slot: int = 0) -> Tensor:  # -> logits [rows, vocab]
+    def prefill(self, episodes: list[Episode]) -> Tensor:  # -> logits [rows, vocab]
         """Run the text that each episode has so far. Where a group's rows have the same text, it is run once."""
         batch = Rollouts.of([Episode(e.prompt + e.completion, e.group) for e in episodes], self.slots.device)
         is_new = batch.starts_group  # [rows]
@@ -114,29 +115,31 @@ class KVCache:
         packing = Packing(texts, texts.length)
         index = packing.index[text_of_row]  # [rows, time]
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.slots[layer, :, first_slot : first_slot + len(index), :, : index.shape[1]]
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+            keys, values = self.slots[layer, :, : len(index), :, : index.shape[1]]
             keys[:], values[:] = unpack(k, index), unpack(v, index)
-            return packing.attend(layer, q, k, v)
+            return packing.attend(layer, q, k, v, window=window)
 
         def read_last_tokens(hidden: Tensor, weight: Tensor) -> Tensor:
             return hidden[texts.length.cumsum(0) - 1] @ weight.T
 
-        return self.model(packing.tokens, packing.positions, attend, read_last_tokens)[text_of_row]
+        reading = self.states.prefilling(attend, texts.length, text_of_row)
+        return self.model(packing.tokens, packing.positions, reading, read_last_tokens)[text_of_row]
 
     def decode(self, tokens: Tensor, positions: Tensor, time: int) -> Tensor:  # [rows] each -> logits [rows, vocab]
         """Run the newest token of each row, against all that its slot holds. No row is longer than `time`."""
         row = torch.arange(len(tokens), device=tokens.device)
-        visible = torch.arange(time, device=tokens.device) <= positions[:, None, None, None]
+        age = positions[:, None, None, None] - torch.arange(time, device=tokens.device)  # of each key
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+            visible = (age >= 0) & (age < window) if window else age >= 0
             keys, values = self.slots[layer, :, : len(row), :, :time]
             keys[row, :, positions], values[row, :, positions] = k, v
             # The query heads that share a key head act as several queries to it, so the cache is read once.
             q = q.unflatten(1, (k.shape[1], -1))  # [rows, kv_heads, queries, head_dim]
             return F.scaled_dot_product_attention(q, keys, values, attn_mask=visible).flatten(1, 2)
 
-        return self.model(tokens, positions, attend)
+        return self.model(tokens, positions, self.states.stepping(attend))
 
     def keep(self, wanted: list[bool]) -> list[int]:
         """Free the other slots, and move rows from the end into the holes. Returns each kept row's former slot."""
@@ -145,5 +148,6 @@ class KVCache:
         movers = [slot for slot in range(len(former), len(wanted)) if wanted[slot]]
         for hole, mover in zip(holes, movers, strict=True):
             self.slots[:, :, hole] = self.slots[:, :, mover]
+            self.states.move(mover, hole)
             former[hole] = mover
         return former

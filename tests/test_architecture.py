@@ -22,6 +22,7 @@ CORE = sorted(
 LAYOUT = [  # from the ground up: each line may import from itself, and from the lines before it
     "support",
     "model packing rollouts limits env drawing lora hyperparameters defaults losses",
+    "families",
     "kernels engine",
     "sampler logprobs learner checks collect loop",
     "storage",

@@ -43,6 +43,7 @@ def flash_as_documented(q, k, v, query_edges, key_edges, longest_query, longest_
     ):
         queries, keys = len(text[0]), len(text[1])
         visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        visible = visible.triu(keys - queries - options.get("window_size_left", keys))
         out = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in text), visible, enable_gqa=True)
         results.append(out.transpose(0, 1))
     return (torch.cat(results),)

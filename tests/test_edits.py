@@ -22,7 +22,7 @@ EDITS = {
     "MLP": ("model", "F.silu(gate) * up", "F.relu(gate) * up * self.up.weight.std()"),
     "Norm": ("model", "return x.to(self.weight.dtype)", "return x.to(self.weight.dtype).tanh()"),
     "Transformer": ("model", "self.embedding).weight)", "self.embedding).weight / 2)"),
-    "Packing": ("packing", "is_causal=True", "is_causal=True, scale=1.0"),
+    "Packing": ("packing", "is_causal=not window", "is_causal=not window, scale=1.0"),
 }
 
 

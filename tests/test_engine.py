@@ -84,7 +84,7 @@ def as_on_a_gpu():
 
     def recording_decoder(self, model, cache, sampling):
         make(self, model, cache, sampling)
-        self.recordings = graphs.recordings_of(model)
+        self.recordings = graphs.recordings_of(model, cache.states.memory)
 
     with (
         scheduled(),

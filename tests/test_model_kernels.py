@@ -36,12 +36,15 @@ def interpreted(monkeypatch):
     [(9, 3, 64, torch.float32), (2, 2, 20, torch.float32), (16, 2, 128, torch.float16), (4, 1, 64, torch.bfloat16)],
 )
 def test_each_row_attends_to_its_own_slots_and_stores_its_new_key(way, heads, kv_heads, head_dim, dtype, monkeypatch):
+    first_slot = PAGE + 3 if heads == 2 else 7  # as behind a sliding window, whose first page is skipped
     if dtype == torch.bfloat16 and way != "pytorch":
         pytest.skip("the interpreter's tl.dot cannot multiply bf16; make gpu-check covers it")
     memory = (noise(1, 2, 9, kv_heads, PAGE * head_dim) / 3).to(dtype)
     memory[:, :, [0, 8]] = torch.nan  # no row has these pages
     table = torch.tensor([[5, 2, 7, 0], [5, 3, 0, 0], [1, 0, 0, 0], [6, 4, 8, 0]])  # two rows share page 5
-    slots = Slots(table, torch.tensor([7, 7, 0, PAGE - 1]), torch.tensor([2 * PAGE + 5, PAGE, 0, 2 * PAGE - 1]))
+    slots = Slots(
+        table, torch.tensor([first_slot, 7, 0, PAGE - 1]), torch.tensor([2 * PAGE + 5, PAGE, 0, 2 * PAGE - 1])
+    )
     q, k, v = noise(4, heads + 2 * kv_heads, head_dim).div(2).to(dtype).split([heads, kv_heads, kv_heads], dim=1)
 
     after, expected = memory.double(), []

@@ -18,6 +18,7 @@ import nanorl
 from nanorl import Config, Rollouts, Sampling, Step, UserError, token_logprobs
 from nanorl.env import OneTurn
 from nanorl.report import glossary
+from nanorl.tools import parsing
 from nanorl.tools.calculator import calculator
 from tests.internals import given_episodes, played_episodes, prompt_ids
 from tests.sums import FEW_SUMS, resume, train
@@ -255,6 +256,74 @@ def test_the_real_templates_that_trl_ships(name, tmp_path):
         '<|start_header_id|>ipython<|end_header_id|>\n\n"aa"<|end|><|start_header_id|>assistant<|end_header_id|>\n\n'
     )
     assert heard == (qwen if "qwen" in name else llama) and played.correct
+
+
+XML = (
+    "<tool_call>\n<function=repeat>\n<parameter=text>\n7\n</parameter>\n<parameter=times>\n3\n</parameter>\n</function>"
+)
+PYTHON = '<|tool_call_start|>[repeat(text="7", times=3)]<|tool_call_end|>'
+
+
+def policy_with_template(name, tmp_path, *tokens):
+    text = (Path(pytest.importorskip("trl").__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    policy = byte_policy(tmp_path, text.replace("<|im_end|>", END))
+    policy.tokenizer.backend.add_tokens(list(tokens))
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "tokens"),
+    [
+        ("qwen3_5_nothink", XML + "\n</tool_call>", ()),
+        ("qwen3_5_think", "Hm.\n</think>\n\n" + XML + "\n</tool_call>", ()),
+        ("qwen3_coder", XML + "\n</tool_call>", ()),
+        ("lfm2", PYTHON, ["<|tool_call_start|>"]),
+        ("lfm2_2_5_v2", PYTHON, ["<|tool_call_start|>"]),
+        ("smollm3", call("repeat", text="7", times=3), ()),
+    ],
+    ids=lambda value: str(value)[:15],
+)
+def test_each_family_calls_in_its_own_format(name, script, tokens, tmp_path):
+    policy = policy_with_template(name, tmp_path, *tokens)
+    ids = [token for letter in script for token in policy.tokenizer.encode(letter)]
+    played, heard = play(policy, [*ids, 256, *policy.tokenizer.encode("4"), 256], max_new_tokens=500)
+    assert "777" in heard and "<|im_start|>assistant" in heard and played.correct
+
+
+def test_mistrals_calls_are_refused_by_name(tmp_path):
+    policy = policy_with_template("mistral_7b_v0_3", tmp_path)
+    with pytest.raises(UserError, match=r"Mistral's \[TOOL_CALLS\].*--tool-format tags"):
+        prompt_ids(policy, ["Q"], tools=("calculator",))
+    assert "<tool_call>" in policy.tokenizer.decode(prompt_ids(policy, ["Q"], tools=BOTH_TOOLS, tool_format="tags")[0])
+
+
+def xml(**values):
+    inside = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+    return f"<tool_call>\n<function=f>\n{inside}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        (xml(text=" a < b\n  c\n", x="True"), [{"text": " a < b\n  c\n", "x": True}]),
+        (
+            xml(text="None", maybe="None", x='[1, {"a": null}]'),
+            [{"text": "None", "maybe": None, "x": [1, {"a": None}]}],
+        ),
+        (xml(x="{1, 2}") + xml(), [{"x": "{1, 2}"}, {}]),
+        ("<tool_call><function=f><parameter=x>1</function></tool_call>", [None]),
+        ("<tool_call><function=f><parameter=x>1</parameter>", [None]),
+        ("<|tool_call_start|>[f(x=(1, -2.5)), f()]<|tool_call_end|>", [{"x": [1, -2.5]}, {}]),
+        ("<|tool_call_start|>[f(x=open('a'))]", [None]),
+        ("<|tool_call_start|>[f(1)]", [None]),
+        ("<|tool_call_start|>[f(**{'x': 1})]", [None]),
+        ("<|tool_call_start|>" + "[" * 5000, [None]),
+    ],
+    ids=lambda value: "",
+)
+def test_values_get_their_types_and_a_broken_call_fails(text, arguments):
+    calls = parsing.calls_in(text, {"f": {"text": {"type": "string"}, "maybe": {"type": "string", "nullable": True}}})
+    assert [(each.arguments, each.failed) for each in calls] == [(each, each is None) for each in arguments]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@
 Here the flat list of tokens is cut into *spans*. A span is a run of queries from one row, such as a prompt or a
 completion. Each query sees the keys of its row, up to itself. FlashAttention takes spans of any lengths in one call.
 Where it is missing, spans of similar lengths share a *bucket*, and are padded only to the longest in it.
+
+With a sliding `window`, a query sees only that many keys, its own among them.
 """
 
 import functools
@@ -14,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanorl.engine import recurrent
 from nanorl.engine.edits import is_edited
-from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH, falling_back, waves
+from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH, falling_back, waves, with_gradients
 from nanorl.model import Attend
 from nanorl.packing import Packing
 
@@ -51,30 +54,31 @@ def without_padding(packing: Packing, prompt_length: Tensor, width: int) -> Atte
     starts = packing.positions[firsts]
     spans = list(map(Span, starts.tolist(), (starts + lengths).tolist()))
     key_index = packing.index[packing.rows[firsts]]
-    plans: dict[torch.dtype, Unpadded | Buckets] = {}
+    planned = functools.cache(functools.partial(plan, spans, key_index))
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if q.dtype not in plans:  # FSDP may compute in another dtype than the weights have, so only q can tell
-            plans[q.dtype] = plan(spans, key_index, q.dtype, q.shape[-1])
-        chosen = plans[q.dtype]
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        chosen = planned(q.dtype, q.shape[-1], window)  # FSDP may compute in another dtype than the weights have
         return chosen.attend(q, k.index_select(0, chosen.keys), v.index_select(0, chosen.keys))
 
-    return attend
+    return recurrent.sharing_prompts(attend, spans)
 
 
-def plan(spans: list[Span], key_index: Tensor, dtype: torch.dtype, head_dim: int) -> "Unpadded | Buckets":
+def plan(
+    spans: list[Span], key_index: Tensor, dtype: torch.dtype, head_dim: int, window: int | None = None
+) -> "Unpadded | Buckets":
     """`key_index` [spans, time] says where the caller keeps the key of each position.
 
     The result's `keys` lists the places that it needs. Its `attend` takes the spans' queries, one span after the
     other, and the keys and values from those places.
     """
-    if flash_works(key_index.device, dtype, head_dim):
-        return Unpadded(spans, key_index)
-    return Buckets(spans, key_index)
+    if flash_works(key_index.device, dtype, head_dim, bool(window)):
+        return Unpadded(spans, key_index, window)
+    return Buckets(spans, key_index, window)
 
 
 class Unpadded:
-    def __init__(self, spans: list[Span], key_index: Tensor) -> None:
+    def __init__(self, spans: list[Span], key_index: Tensor, window: int | None = None) -> None:
+        self.window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         queries, keys = [span.stop - span.start for span in spans], [span.stop for span in spans]
         time = torch.arange(key_index.shape[1], device=key_index.device)
         self.keys = key_index[time < key_index.new_tensor(keys)[:, None]]
@@ -83,7 +87,7 @@ class Unpadded:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Its causal mask lines up the last query of a span with the last key.
-        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False}
+        options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, **self.window}
         return torch.ops.aten._flash_attention_forward(q, k, v, *self.edges, *self.longest, **options)[0]
 
 
@@ -115,7 +119,8 @@ def _fill_buckets(spans: list[Span]) -> list[_Bucket]:
 
 
 class Buckets:
-    def __init__(self, spans: list[Span], key_index: Tensor) -> None:
+    def __init__(self, spans: list[Span], key_index: Tensor, window: int | None = None) -> None:
+        self.window = window
         self.buckets = _fill_buckets(spans)
         firsts = [0, *itertools.accumulate(span.stop - span.start for span in spans)]  # in the flat list of queries
         table = [(i, firsts[i], *spans[i], *bucket.padded) for bucket in self.buckets for i in bucket.members]
@@ -133,23 +138,40 @@ class Buckets:
         query_counts = [len(b.members) * (b.padded.stop - b.padded.start) for b in self.buckets]
         key_counts = [len(b.members) * b.padded.stop for b in self.buckets]
         queries = q.index_select(0, self.queries).split(query_counts)
-        results = map(_attend_in_bucket, self.buckets, queries, k.split(key_counts), v.split(key_counts))
+        in_bucket = functools.partial(_attend_in_bucket, window=self.window)
+        results = map(in_bucket, self.buckets, queries, k.split(key_counts), v.split(key_counts))
         return torch.cat(list(results)).index_select(0, self.flat_order)
 
 
-def _attend_in_bucket(bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # [tokens, heads, head_dim] each
+def _attend_in_bucket(bucket: _Bucket, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """q, k, v and the result are [tokens, heads, head_dim] each."""
     start, stop = bucket.padded
     if q.is_cpu and q.dtype == torch.bfloat16 and stop <= _LONGEST_PLAIN:
-        return _in_plain_products(bucket.padded, q, k, v)
+        return _in_plain_products(bucket.padded, q, k, v, window)
     if not q.is_cpu:  # with shared heads, a GPU has no memory-saving kernel but FlashAttention
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     q, k, v = (x.unflatten(0, (len(bucket.members), -1)).transpose(1, 2) for x in (q, k, v))
-    visible = q.new_ones(stop - start, stop, dtype=torch.bool).tril(start) if start else None
-    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=not start, enable_gqa=q.is_cpu)
+    if window and window < stop:
+        out = _in_window(bucket.padded, q, k, v, window)
+    else:
+        visible = q.new_ones(stop - start, stop, dtype=torch.bool).tril(start) if start else None
+        out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=not start, enable_gqa=q.is_cpu)
     return out.transpose(1, 2).flatten(0, 1)
 
 
-def _in_plain_products(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _in_window(span: Span, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:  # [rows, heads, time, head_dim]
+    """Each block of queries gets only the keys that it can see, so the work grows with the length, not its square."""
+    results = []
+    for start, queries in zip(range(*span, _CAUSAL_BLOCK), q.split(_CAUSAL_BLOCK, dim=2), strict=True):
+        first, stop = max(0, start + 1 - window), start + queries.shape[2]
+        own_key = start - first  # of the block's first query
+        visible = q.new_ones(stop - start, stop - first, dtype=torch.bool).tril(own_key).triu(own_key + 1 - window)
+        keys, values = k[:, :, first:stop], v[:, :, first:stop]
+        results.append(F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=q.is_cpu))
+    return torch.cat(results, dim=2)
+
+
+def _in_plain_products(span: Span, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
     """On a CPU in bf16, SDPA's backward pass is slow for short rows. They can afford to keep their scores.
 
     bf16 would round a score of 30 by up to 0.06. But `baddbmm` adds in float32 before it rounds, and softmax ignores a
@@ -159,7 +181,9 @@ def _in_plain_products(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     sharing = q.shape[1] // kv_heads  # the query heads that share a key head act as more queries to it
     q = q.reshape(-1, queries, kv_heads, sharing * head_dim).transpose(1, 2).reshape(-1, queries * sharing, head_dim)
     k, v = (x.unflatten(0, (-1, span.stop)).transpose(1, 2).flatten(0, 1) for x in (k, v))  # [batch, keys, head_dim]
-    mask = q.new_full((queries, span.stop), -torch.inf).triu(span.start + 1).repeat_interleave(sharing, dim=0)
+    hidden = q.new_full((queries, span.stop), -torch.inf)
+    mask = hidden.triu(span.start + 1) + hidden.tril(span.start - window) if window else hidden.triu(span.start + 1)
+    mask = mask.repeat_interleave(sharing, dim=0)
     with torch.no_grad():
         rough = torch.baddbmm(mask, q, k.mT, alpha=head_dim**-0.5)  # [batch, queries * sharing, keys]
         shift = torch.sub(mask, rough.amax(-1, keepdim=True), out=rough)
@@ -168,24 +192,22 @@ def _in_plain_products(span: Span, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 @functools.cache
-def flash_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+def flash_works(device: torch.device, dtype: torch.dtype, head_dim: int, windowed: bool = False) -> bool:
     if device.type != "cuda" or dtype.itemsize != 2 or head_dim % 8 or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     with falling_back("FlashAttention's kernels"):
-        check_unpadded(device, dtype, head_dim)
+        check_unpadded(device, dtype, head_dim, window=3 if windowed else None)
         return True
     return False
 
 
-def check_unpadded(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+def check_unpadded(device: torch.device, dtype: torch.dtype, head_dim: int, window: int | None = None) -> None:
     """Against the buckets, forward and backward."""
-    # The first use may be anywhere: in the sampler's inference mode, or in a block that is checkpointed.
-    own_tensors = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.inference_mode(False), torch.enable_grad(), own_tensors:
+    with with_gradients():
         spans, key_index = [Span(0, 5), Span(5, 9), Span(2, 3)], torch.arange(9, device=device).expand(3, 9)
         q, k, v = (waves(10, heads, head_dim, device=device, dtype=dtype).requires_grad_() for heads in (4, 2, 2))
         results = []
-        for way in (Unpadded(spans, key_index), Buckets(spans, key_index)):
+        for way in (Unpadded(spans, key_index, window), Buckets(spans, key_index, window)):
             out = way.attend(q, k[way.keys], v[way.keys])
             results.append([out, *torch.autograd.grad(out, (q, k, v), q.detach().cos())])
         torch.testing.assert_close(*results, atol=0.1, rtol=0.05)

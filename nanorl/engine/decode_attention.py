@@ -4,6 +4,7 @@ A GPU has kernels/paged_attention.py for this. Here is its twin in PyTorch, whic
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,8 +21,18 @@ class Slots(NamedTuple):
     """Where the keys and values of each row lie."""
 
     page_table: Tensor  # [rows, columns]: the row's pages, in order
-    first: Tensor  # [rows]: its first token's slot, counted along those pages
+    first: Tensor  # [rows]: the slot of the first token that it sees, counted along those pages
     newest: Tensor  # [rows]: the slot for the token that is being decoded
+
+
+def with_windows(attend_to: Callable[[Slots], Attend], slots: Slots) -> Attend:
+    """In a layer with a sliding window, a row's text seems to begin `window` tokens before its end."""
+
+    @functools.cache
+    def within(window: int | None) -> Attend:
+        return attend_to(slots._replace(first=slots.first.maximum(slots.newest + 1 - window)) if window else slots)
+
+    return lambda layer, q, k, v, window=None: within(window)(layer, q, k, v)
 
 
 def keys_and_values(layer: Tensor) -> tuple[Tensor, Tensor]:  # [2, pages, kv_heads, PAGE * head_dim]
@@ -43,8 +54,9 @@ def in_pytorch(memory: Tensor, slots: Slots, heads: int) -> Attend:
     time = arange(columns * PAGE)
     hidden = (time < slots.first[:, None, None]) | (time > slots.newest[:, None, None])  # [rows, 1, time]
 
-    # There is a bag for each row, head and column of the page table. It is empty if the row has no such page.
-    in_use = (arange(columns) <= newest_column[:, None, None]).expand(-1, heads, -1)
+    # There is a bag for each row, head and column of the page table. It is empty if the row sees no such page.
+    in_use = (arange(columns) >= slots.first[:, None] // PAGE) & (arange(columns) <= newest_column[:, None])
+    in_use = in_use[:, None].expand(-1, heads, -1)
     row, head, column = in_use.nonzero(as_tuple=True)  # [bags in use] each
     query = row * heads + head
     bag = query * columns + column

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from nanorl.drawing import Sampling, draw
-from nanorl.engine import chunked_logits, decode_attention, graphs, packed_weights
+from nanorl.engine import chunked_logits, costs, decode_attention, experts, graphs, packed_weights
 from nanorl.engine.decode_attention import Slots
 from nanorl.engine.edits import is_edited
 from nanorl.engine.paged_cache import PagedCache
 from nanorl.engine.self_check import falling_back, has_triton, waves
+from nanorl.families.family import allows
 from nanorl.model import Transformer
 
 
@@ -22,21 +23,30 @@ class Drawn(NamedTuple):
 
 
 def run_ahead(model: Transformer) -> int:
-    """Reading a token makes Python wait for a GPU. So there, this many are drawn before any is read."""
-    return graphs.RUN_AHEAD if graphs.can_record(model.norm.weight.device) else 1
+    """Reading a token makes Python wait for a GPU. So there, this many are drawn before any is read.
+
+    Those after the end of a turn are dropped. A recurrence's state could not forget them, so it takes one at a time.
+    """
+    return graphs.RUN_AHEAD if _is_recordable(model) and not costs.state_bytes(model.arch) else 1
+
+
+def _is_recordable(model: Transformer) -> bool:
+    is_allowed = graphs.can_record(model.norm.weight.device) and allows(model.arch, "CUDA graphs")
+    return is_allowed and experts.never_wait(model)
 
 
 class Decoder:
     def __init__(self, model: Transformer, cache: PagedCache, sampling: Sampling) -> None:
         self.model = packed_weights.for_few_rows(model)
         self.heads = model.arch.heads
+        self.last_position = model.arch.context - 1 if model.position_embedding else None
         self.cache = cache
         self.choice = (sampling.temperature, sampling.top_k, sampling.top_p)
         self.has_kernel = decode_attention.kernel_works(model.arch, cache.device, cache.dtype)
         self.addresses = decode_attention.addresses_of(cache.memory)
         # Only the kernel can be recorded: the shapes of its twin change with the rows' lengths.
-        is_recorded = self.has_kernel and graphs.can_record(cache.device)
-        self.recordings = graphs.recordings_of(model) if is_recorded else None
+        is_recorded = self.has_kernel and _is_recordable(model)
+        self.recordings = graphs.recordings_of(model, cache.states.memory) if is_recorded else None
 
     def steps(self, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor) -> Drawn:
         """One step for each column of `uniform` [rows, steps]. Each takes the tokens that the one before has drawn."""
@@ -57,9 +67,12 @@ class Decoder:
     ) -> Drawn:
         slots = Slots(page_table, gaps, gaps + positions)
         if self.has_kernel:
-            attend = decode_attention.in_triton(addresses, slots)
+            attend_to = functools.partial(decode_attention.in_triton, addresses)
         else:
-            attend = decode_attention.in_pytorch(self.cache.memory, slots, self.heads)
+            attend_to = functools.partial(decode_attention.in_pytorch, self.cache.memory, heads=self.heads)
+        attend = self.cache.states.stepping(decode_attention.with_windows(attend_to, slots))
+        if self.last_position is not None:  # only a token that will be dropped can lie beyond it
+            positions = positions.clamp(max=self.last_position)
         logits = self.model(tokens, positions, attend)  # [rows, vocab]
         temperature, top_k, top_p = self.choice
         if temperature and not top_k and top_p >= 1 and draw_kernel_works(logits.device, logits.dtype):

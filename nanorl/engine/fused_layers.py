@@ -15,17 +15,22 @@ from torch.autograd.function import once_differentiable
 
 from nanorl import model as plain
 from nanorl.engine.edits import is_edited, is_plain
+from nanorl.engine.experts import GroupedMatrices
 from nanorl.engine.self_check import SMALL_WIDTH, falling_back, has_triton, waves
+from nanorl.families.family import allows
+from nanorl.families.qwen3_moe import Matrices
 from nanorl.model import MLP, Architecture, Attend, Attention, Block, Norm, Transformer, precise
 
 
 def applies_to(arch: Architecture) -> bool:
-    return arch.width >= SMALL_WIDTH and not arch.neox and arch.rope_share == 1 and not is_edited("model")
+    return arch.width >= SMALL_WIDTH and allows(arch, "fused layers") and not is_edited("model")
 
 
 def fuse(model: Transformer) -> None:
-    """Change only how the layers compute. Their weights and their names stay."""
-    fused = {Norm: FusedNorm, Attention: FusedAttention, MLP: FusedMLP, Block: FusedBlock}
+    """Change only how the layers compute. Their weights and their names stay, and so do a family's own layers."""
+    fused: dict[type, type] = {Norm: FusedNorm, MLP: FusedMLP, Block: FusedBlock, Matrices: GroupedMatrices}
+    if model.arch.rope_share == 1:  # the fused rotation turns whole heads
+        fused[Attention] = FusedAttention
     for layer in model.modules():
         if type(layer) in fused:
             layer.__class__ = fused[type(layer)]
@@ -72,7 +77,7 @@ class FusedMLP(MLP):
 
 class FusedBlock(Block):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        adds_in_place = x.is_cuda and torch.is_inference_mode_enabled() and not self.parallel_residual
+        adds_in_place = x.is_cuda and torch.is_inference_mode_enabled()
         is_ours = is_plain(self.attention, FusedAttention) and is_plain(self.mlp, FusedMLP) and not _is_patched()
         if not (adds_in_place and is_ours):
             return super().forward(x, cos, sin, attend)

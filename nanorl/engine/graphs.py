@@ -6,8 +6,8 @@ the weights. An update changes the weights in place, so a model's recordings ser
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ _lock = threading.Lock()
 class Recordings:
     """One model's graphs. None of this refers to the model, so it is freed with the model."""
 
-    def __init__(self, made_with: Hashable) -> None:
+    def __init__(self, made_with: Hashable, states: Sequence[Tensor] = ()) -> None:
+        self.states = states  # of recurrences, which a step changes in place
         self.made_with = made_with
         self.replays: dict[Hashable, _Function | None] = {}
         self.pool: Any = None  # the memory that they share
@@ -48,7 +49,9 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def recordings_of(model: Transformer) -> Recordings:
+def recordings_of(model: Transformer, states: Sequence[Tensor] = ()) -> Recordings:
+    if states:  # a graph holds their addresses too, so it serves only one cache
+        return Recordings(None, states)
     weights = tuple((weight.data_ptr(), weight.dtype) for weight in model.parameters())
     adapters = tuple(getattr(layer, "enabled", None) for layer in model.modules())
     with _lock:
@@ -59,23 +62,26 @@ def recordings_of(model: Transformer) -> Recordings:
 
 def padded(x: Tensor) -> Tensor:  # [rows, ...]
     """A recording has fixed shapes, so we round the rows up. The extra rows are zeros, and use the spare page."""
-    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, _round_up(len(x)) - len(x)))
+    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, round_up(len(x)) - len(x)))
 
 
-def _round_up(size: int) -> int:
+def round_up(size: int) -> int:
     """To one of 16, 24, 32, 48, 64, 96 ..."""
     unit = 1 << max(size, 16).bit_length() - 2
     return max(16, -(-size // unit) * unit)
 
 
 def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -> _Function | None:
-    """A decode step may be repeated: it writes the same keys and values to the same places."""
+    """A decode step may be repeated: it writes the same keys and values to the same places. Only states need undoing."""
     if _NAME in self_check.failed:
         return None
     inputs = [x.clone() for x in example]
     graph = torch.cuda.CUDAGraph()
     recordings.pool = recordings.pool or torch.cuda.graph_pool_handle()
-    expected = step(*inputs)[1]  # this also lets Triton compile and CUDA's libraries start, which cannot be recorded
+    with _undone(recordings.states):
+        expected = step(*inputs)[
+            1
+        ]  # this also lets Triton compile and CUDA's libraries start, which cannot be recorded
 
     def replay(*given: Tensor) -> Any:
         for place, x in zip(inputs, given, strict=True):
@@ -92,7 +98,8 @@ def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -
             outputs = step(*inputs)
             torch._C._cuda_clearCublasWorkspaces()
         # Not every row: a GPU adds up in no fixed order, and a number near an edge may land on the next token.
-        agreeing = replay(*example)[1].isclose(expected, atol=0.05, equal_nan=True)
+        with _undone(recordings.states):
+            agreeing = replay(*example)[1].isclose(expected, atol=0.05, equal_nan=True)
         assert (~agreeing).sum() <= len(agreeing) // 8, "a replay gave other log-probs"
         return replay
     # After a failed recording, torch 2.11 frees no memory until we end it. Random numbers need one that succeeds.
@@ -101,3 +108,13 @@ def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             inputs[0].clone()
     return None
+
+
+@contextmanager
+def _undone(states: Sequence[Tensor]) -> Iterator[None]:
+    before = [state.clone() for state in states]
+    try:
+        yield
+    finally:
+        for state, value in zip(states, before, strict=True):
+            state.copy_(value)

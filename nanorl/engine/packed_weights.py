@@ -14,21 +14,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanorl.engine.edits import is_edited, is_plain
+from nanorl.engine.experts import GroupedMatrices
 from nanorl.engine.self_check import SMALL_WIDTH, falling_back
-from nanorl.model import Transformer
+from nanorl.families.family import allows
+from nanorl.model import Architecture, Transformer
 
 _MAX_PACKED_BYTES = 3e9  # a second copy of a larger model might not fit in a laptop
 
 
-def packs(width: int, weight_bytes: float) -> bool:
-    return width >= SMALL_WIDTH and weight_bytes <= _MAX_PACKED_BYTES
+def packs(arch: Architecture, weight_bytes: float) -> bool:
+    return allows(arch, "packed weights") and arch.width >= SMALL_WIDTH and weight_bytes <= _MAX_PACKED_BYTES
 
 
 def for_few_rows(model: Transformer) -> Callable[..., Any]:
     """The model as it is now, for decoding. On a CPU, that is a copy with packed matrices."""
     output = (model.head or model.embedding).weight
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    if not (output.is_cpu and packs(model.arch.width, weight_bytes) and packing_works(output.dtype)):
+    if not (output.is_cpu and packs(model.arch, weight_bytes) and packing_works(output.dtype)):
         return model
     if is_edited("model"):  # it may now use its matrices in other ways
         return model
@@ -37,6 +39,8 @@ def for_few_rows(model: Transformer) -> Callable[..., Any]:
     for module in model.blocks.modules():
         if isinstance(module, nn.Linear) and is_plain(module, nn.Linear):
             substitutes[id(module)] = PackedLinear(module.weight, module.bias)
+        elif is_plain(module, GroupedMatrices):
+            substitutes[id(module)] = PackedMatrices(module.get_parameter("weight"))
     head = PackedLinear(output)
     return functools.partial(copy.deepcopy(model, substitutes), read=lambda hidden, _: head(hidden))
 
@@ -49,6 +53,16 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+class PackedMatrices(nn.Module):
+    def __init__(self, weight: Tensor) -> None:  # [experts, outputs, inputs]
+        super().__init__()
+        self.experts = [PackedLinear(matrix) for matrix in weight]
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        shares = x.tensor_split(ends[:-1].tolist())
+        return torch.cat([expert(share) for expert, share in zip(self.experts, shares, strict=True) if len(share)])
 
 
 @functools.cache

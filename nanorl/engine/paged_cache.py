@@ -4,6 +4,7 @@ The rows of a group share the pages of their prompt. A *gap* before the prompt m
 that no row ever writes to a shared page. The token at position t lies in slot `gap + t` of the row's pages.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl.engine import attention, decode_attention
+from nanorl.engine import attention, costs, decode_attention, graphs, recurrent
 from nanorl.engine.decode_attention import PAGE, keys_and_values
 from nanorl.model import Transformer
 
@@ -30,6 +31,7 @@ class Text:
     gap: int
     pages: list[int] = field(default_factory=list)
     length: int = 0  # the tokens whose keys and values are there
+    state: recurrent.TextState = field(default_factory=recurrent.TextState)  # after those tokens
 
     def pages_short_of(self, length: int) -> int:
         return max(0, pages_for(self.gap + length) - len(self.pages))
@@ -51,17 +53,20 @@ def allocated(model: Transformer, least: int, most: int, rows: int) -> Iterator[
     """A cache of `most` pages, or on a GPU of as many as fit. Afterwards, its memory is free for the update."""
     arch, weight = model.arch, model.norm.weight
     dtype = decode_attention.cache_dtype(arch, weight.device, weight.dtype)
-    page_bytes = 2 * arch.layers * arch.kv_heads * PAGE * arch.head_dim * dtype.itemsize
+    page_bytes = max(1, PAGE * costs.token_numbers(arch) * dtype.itemsize)
+    seats = graphs.round_up(rows) if graphs.can_record(weight.device) else rows
+    state_bytes = recurrent.COPIES * seats * costs.state_bytes(arch)
     # PyTorch keeps freed blocks. A large cache needs those of the update, and its own must not be cut up later.
-    is_large = weight.is_cuda and most * page_bytes > torch.cuda.mem_get_info(weight.device)[0] / 4
+    is_large = weight.is_cuda and most * page_bytes + state_bytes > torch.cuda.mem_get_info(weight.device)[0] / 4
     if is_large:
         torch.cuda.empty_cache()
-        most = min(most, room(torch.cuda.mem_get_info(weight.device)[0], rows, arch.vocab) // page_bytes)
-    cache = PagedCache(model, max(least, most), dtype)
+        most = min(most, room(torch.cuda.mem_get_info(weight.device)[0] - state_bytes, rows, arch.vocab) // page_bytes)
+    cache = PagedCache(model, max(least, most), dtype, seats)
     try:
         yield cache
     finally:
         del cache.memory
+        cache.states.memory.clear()
         if is_large:
             torch.cuda.empty_cache()
 
@@ -72,14 +77,15 @@ def room(free_bytes: float, rows: int, vocab: int) -> int:
 
 
 class PagedCache:
-    def __init__(self, model: Transformer, pages: int, dtype: torch.dtype) -> None:
+    def __init__(self, model: Transformer, pages: int, dtype: torch.dtype, seats: int = 0) -> None:
         arch = model.arch
         self.model: Callable[..., Tensor] = model
         self.dtype = model.norm.weight.dtype
         self.device = model.norm.weight.device
         # Page 0 belongs to no row: padding points at it. A CPU pays for no page until it is written.
-        shape = (arch.layers, 2, 1 + pages, arch.kv_heads, PAGE * arch.head_dim)
+        shape = (len(costs.windows(arch)), 2, 1 + pages, arch.kv_heads, PAGE * arch.head_dim)
         self.memory = torch.empty(shape, dtype=dtype, device=self.device)
+        self.states = recurrent.Seats(model, seats)
         self.free = list(range(pages, 0, -1))
         self._users = [0] * (1 + pages)
         self._dirty = [0]
@@ -98,6 +104,7 @@ class PagedCache:
             self._users[page] += 1
 
     def release(self, text: Text) -> None:
+        self.states.release(text.state)
         for page in text.pages:
             self._users[page] -= 1
             if not self._users[page]:
@@ -135,11 +142,15 @@ class PagedCache:
         slots = gap + time.minimum(stop - 1)  # [texts, time]
         places = table.gather(1, slots // PAGE) * PAGE + slots % PAGE
         is_new = (time >= start) & (time < stop)
-        plan = attention.plan(spans, places, self.dtype, self.memory.shape[-1] // PAGE)
         new_page, new_slot = places[is_new] // PAGE, places[is_new] % PAGE  # [tokens] each
-        page, slot = plan.keys // PAGE, plan.keys % PAGE
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        @functools.cache
+        def planned(window: int | None) -> tuple[attention.Unpadded | attention.Buckets, Tensor, Tensor]:
+            plan = attention.plan(spans, places, self.dtype, self.memory.shape[-1] // PAGE, window)
+            return plan, plan.keys // PAGE, plan.keys % PAGE
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+            plan, page, slot = planned(window)
             keys, values = keys_and_values(self.memory[layer])
             keys[new_page, :, :, new_slot], values[new_page, :, new_slot] = k.to(keys.dtype), v.to(keys.dtype)
             k, v = keys[page, :, :, slot], values[page, :, slot]
@@ -149,6 +160,7 @@ class PagedCache:
             """The policy does not choose these tokens."""
 
         tokens = table.new_tensor([token for each in unread for token in each.tokens])
-        self.model(tokens, time.expand_as(is_new)[is_new], attend, read=no_logits)
+        reading = self.states.reading(attend, [text.state for text in texts], [len(each.tokens) for each in unread])
+        self.model(tokens, time.expand_as(is_new)[is_new], reading, read=no_logits)
         for text, span in zip(texts, spans, strict=True):
             text.length = span.stop

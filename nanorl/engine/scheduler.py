@@ -16,8 +16,10 @@ from nanorl.drawing import Row, Sampling
 from nanorl.engine import decoder, paged_cache
 from nanorl.engine.decode_attention import PAGE
 from nanorl.engine.paged_cache import PagedCache, Text, Unread, pages_for
+from nanorl.engine.recurrent import TextState
 from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH
 from nanorl.env import Step
+from nanorl.families.gpt2 import PositionEmbedding
 from nanorl.model import Transformer
 from nanorl.rollouts import Episode
 from nanorl.support import signals
@@ -37,6 +39,8 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
 
 
 def play(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
+    if isinstance(model.position_embedding, PositionEmbedding):  # in a CUDA graph, it cannot check for itself
+        model.position_embedding.must_hold(max(len(row.episode.prompt) for row in rows) + sampling.max_new_tokens - 1)
     run_ahead = decoder.run_ahead(model)
     completion_pages = pages_for(sampling.max_new_tokens + run_ahead)
     # The pages that the longest rows would need at the length limit, for as many rows as can be in flight.
@@ -142,10 +146,15 @@ class _Scheduler:
         gap = -shared % PAGE
         for other in reversed(self.live):
             if other.episode.group == episode.group and other.episode.prompt == episode.prompt:
-                return Text(gap, other.text.pages[: pages_for(shared)], shared)
+                return Text(gap, other.text.pages[: pages_for(shared)], shared, TextState(other.text.state.of_prompt))
         return Text(gap)
 
     def _read_new_text(self) -> None:
+        if self.cache.states.memory:  # a group goes on from the state at the end of its prompt, so that is read first
+            leaders = [flight for flight in self.live if flight.text.length < len(flight.episode.prompt) - 1]
+            self.cache.read([Unread(flight.text, flight.episode.prompt[:-1]) for flight in leaders])
+            for flight in leaders:
+                flight.text.state.share()
         unread = []
         for flight in self.live:
             if flight.text.length < flight.length - 1:
@@ -154,6 +163,7 @@ class _Scheduler:
         self.cache.read(unread)
 
     def _decode(self, flights: list[_Flight]) -> None:
+        flights = [flights[index] for index in self.cache.states.seat([flight.text.state for flight in flights])]
         count = min(self.run_ahead, max(flight.row.tokens_left(self.sampling) for flight in flights))
         table = self.cache.page_table([flight.text for flight in flights], self.columns)
         tokens, positions, gaps = table.new_tensor([(f.newest_token, f.text.length, f.text.gap) for f in flights]).T

@@ -26,6 +26,14 @@ def waves(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32)
 
 
 @contextmanager
+def with_gradients() -> Iterator[None]:
+    """A check's first use may be anywhere: in the sampler's inference mode, or in a block that is checkpointed."""
+    own_tensors = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), own_tensors:
+        yield
+
+
+@contextmanager
 def falling_back(name: str, advice: str = "") -> Iterator[None]:
     """An error in the block becomes a warning, and the code after the block runs."""
     try:

@@ -1,8 +1,8 @@
 """Attention for one new token of each row, over a KV cache in pages. Its twin is in engine/decode_attention.py.
 
-One program takes one row and one key head, with all the query heads that share it. It walks along the row's pages
-and stops at the row's own length, with the same online softmax as log_softmax.py. Few rows would leave most of a GPU
-idle, so then several programs split a row's pages between them (Flash-Decoding, Dao et al. 2023).
+One program takes one row and one key head, with all the query heads that share it. It walks along the pages that
+the row sees, with the same online softmax as log_softmax.py. Few rows would leave most of a GPU idle, so then several
+programs split a row's pages between them (Flash-Decoding, Dao et al. 2023).
 """
 
 import torch
@@ -49,8 +49,8 @@ def attend_kernel(
     is_real = (query < GROUP)[:, None] & is_feature[None, :]
     queries = tl.load(q + row * q_stride + head[:, None] * HEAD_DIM + feature[None, :], mask=is_real, other=0.0)
 
-    newest_column = newest_slot // PAGE
-    if newest_column % splits == split:  # the program that will read the new key and value stores them
+    first_column, newest_column = first_slot // PAGE, newest_slot // PAGE  # a sliding window may skip pages
+    if (newest_column - first_column) % splits == split:  # the program that will read the new key and value stores them
         block = (tl.load(page_table + row * table_stride + newest_column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
         key = tl.load(new_k + row * k_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
         value = tl.load(new_v + row * v_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
@@ -61,7 +61,7 @@ def attend_kernel(
     top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a split without pages never computes inf - inf
     total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, FEATURES), tl.float32)
-    for column in range(split, newest_column + 1, splits):
+    for column in range(first_column + split, newest_column + 1, splits):
         block = (tl.load(page_table + row * table_stride + column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
         k = tl.load(keys + block + feature[:, None] * PAGE + offset[None, :], mask=is_feature[:, None], other=0.0)
         v = tl.load(values + block + offset[:, None] * HEAD_DIM + feature[None, :], mask=is_feature[None, :], other=0.0)

@@ -1,94 +1,53 @@
-"""What Hugging Face's config keys and tensor names mean in terms of model.py."""
+"""What Hugging Face's config keys and tensor names mean in terms of model.py. The details are in families/."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
+from nanorl.families.built_in import FAMILIES, TEXT_PARTS
+from nanorl.families.family import Config, Family, refusal, skeleton
 from nanorl.model import Architecture
 from nanorl.support.console import UserError
 
-# Our module -> theirs. Several of theirs are stacked into one of ours, for one larger matrix product.
-_LLAMA = {
-    "embedding": ["model.embed_tokens"],
-    "norm": ["model.norm"],
-    "head": ["lm_head"],
-    "attention_norm": ["input_layernorm"],
-    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "attention.q_norm": ["self_attn.q_norm"],
-    "attention.k_norm": ["self_attn.k_norm"],
-    "attention.out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
-    "mlp.down": ["mlp.down_proj"],
-}
-_NEOX = {
-    "embedding": ["gpt_neox.embed_in"],
-    "norm": ["gpt_neox.final_layer_norm"],
-    "head": ["embed_out"],
-    "attention_norm": ["input_layernorm"],
-    "attention.qkv": ["attention.query_key_value"],
-    "attention.out": ["attention.dense"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "mlp.up": ["mlp.dense_h_to_4h"],
-    "mlp.down": ["mlp.dense_4h_to_h"],
-}
 
-
-def architecture(config: dict[str, Any]) -> Architecture:
-    """Read a config.json. Whatever model.py would compute differently is refused by name."""
+def architecture(config: Config) -> Family:
+    """Read a config.json. Whatever we would compute differently is refused by name."""
+    has_vision, config = config.get("model_type") in TEXT_PARTS, text_config(config)
     kind = config.get("model_type")
-    if kind not in ("llama", "qwen2", "qwen3", "gpt_neox"):
-        raise UserError(f"the architecture {kind!r} is not supported. Use a llama, qwen2, qwen3 or gpt_neox model.")
-    neox = kind == "gpt_neox"
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    activation = "gelu" if neox else "silu"
-    unsupported = {
-        f"rope type {rope_type!r}": rope_type not in ("default", "llama3"),
-        f"activation {config.get('hidden_act')!r}": config.get("hidden_act", activation) != activation,
-        "a sliding window": _slides(config),
-        "quantized weights": bool(config.get("quantization_config")),
-    }
-    for feature, used in unsupported.items():
-        if used:
-            raise UserError(f"this {kind} model has {feature}, which is not supported. Use a model without.")
-
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    bias = config.get("attention_bias", neox)
-    classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
-    scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    return Architecture(
-        vocab=config["vocab_size"],
-        width=width,
-        layers=config["num_hidden_layers"],
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or (128 if kind == "qwen3" else width // heads),
-        mlp_width=config["intermediate_size"],
-        context=config.get("max_position_embeddings", 2048),
-        norm_eps=config.get("layer_norm_eps", 1e-5) if neox else config.get("rms_norm_eps", 1e-6),
-        rope_theta=rope.get("rope_theta") or config.get("rotary_emb_base" if neox else "rope_theta", 10_000.0),
-        rope_share=rope.get("partial_rotary_factor", config.get("rotary_pct", 0.25)) if neox else 1.0,
-        rope_scaling=tuple(rope[key] for key in scaling) if rope_type == "llama3" else None,
-        tied=config.get("tie_word_embeddings", False) and not classifier,
-        qkv_bias=kind == "qwen2" or bias,
-        out_bias=kind != "qwen2" and bias,
-        mlp_bias=neox or (kind == "llama" and config.get("mlp_bias", False)),
-        qk_norm=kind == "qwen3",
-        neox=neox,
-        parallel_residual=neox and config.get("use_parallel_residual", True),
-        scalar_head=classifier,
-        score_shift=config.get("score_shift", 0.0),
-    )
+    if kind not in FAMILIES:
+        known = ", ".join(sorted([*FAMILIES, *TEXT_PARTS]))
+        raise UserError(f"the architecture {kind!r} is not supported. Use a model whose model_type is one of {known}.")
+    family = FAMILIES[kind]
+    if config.get("quantization_config"):
+        raise refusal(config, "quantized weights")
+    for key, value in family.fixed.items():
+        if config.get(key) not in (None, value):
+            raise refusal(config, f"{key} = {config[key]!r}")
+    fields = family.read({**family.defaults, **config})
+    arch = family(**fields, has_vision=has_vision, score_shift=config.get("score_shift", 0.0))
+    return replace(arch, scalar_head=True, tied=False) if _is_classifier(config) else arch
 
 
-def as_classifier(config: dict[str, Any]) -> dict[str, Any]:
+def text_config(config: Config) -> Config:
+    """Of the text model alone. That is what we read, and what we export, of a model with a vision tower."""
+    if config.get("model_type") not in TEXT_PARTS:
+        return config
+    kind = TEXT_PARTS[config["model_type"]]
+    outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+    text = config["text_config"] | outer | {"model_type": kind}
+    return as_classifier(text) if _is_classifier(config) else text | {"architectures": [FAMILIES[kind].their_class]}
+
+
+def _is_classifier(config: Config) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
+
+
+def as_classifier(config: Config) -> Config:
     """The config of this model's body under a scalar head, as transformers knows it."""
-    family = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt_neox": "GPTNeoX"}[config["model_type"]]
+    family = FAMILIES[TEXT_PARTS.get(config["model_type"], config["model_type"])]
     return config | {
-        "architectures": [f"{family}ForSequenceClassification"],
+        "architectures": [family.their_classifier or family.their_class.replace("CausalLM", "SequenceClassification")],
         "id2label": {"0": "reward"},
         "label2id": {"reward": 0},
         "tie_word_embeddings": False,
@@ -96,42 +55,54 @@ def as_classifier(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _slides(config: dict[str, Any]) -> bool:
-    if config.get("layer_types"):
-        return "sliding_attention" in config["layer_types"]
-    # Qwen2.5 names a window and leaves it switched off. When on, it covers the layers from this one up.
-    return bool(config.get("use_sliding_window")) and config.get("max_window_layers", 28) < config["num_hidden_layers"]
+def _family(arch: Architecture) -> Family:
+    assert isinstance(arch, Family), "only a model that was read from a config.json has a layout"
+    return arch
 
 
 def their_names(name: str, arch: Architecture) -> list[str]:
-    if arch.scalar_head and name == "head.weight":
-        return ["score.weight"]
-    module, _, kind = re.sub(r"^blocks\.\d+\.", "", name).rpartition(".")
-    layers = "gpt_neox.layers" if arch.neox else "model.layers"
-    prefix = f"{layers}.{name.split('.')[1]}." if name.startswith("blocks.") else ""
-    return [f"{prefix}{theirs}.{kind}" for theirs in (_NEOX if arch.neox else _LLAMA)[module]]
+    return ["score.weight"] if arch.scalar_head and name == "head.weight" else _family(arch).their_names(name)
 
 
 def stand_ins(arch: Architecture) -> list[tuple[str, str]]:
     """Pairs of their names, in order. If the first is not stored, transformers reads the second in its place."""
-    pairs = [("embed_out.weight", "lm_head.weight")] if arch.neox else []
+    pairs = []
+    for usual, other in _family(arch).other_prefixes:
+        ours = [*dict(skeleton(arch).named_parameters()), "head.weight"]
+        names = [theirs for name in ours for theirs in their_names(name, arch) if theirs.startswith(usual)]
+        pairs += [(name, other + name.removeprefix(usual)) for name in names]
     if arch.tied:
         pairs.append((their_names("embedding.weight", arch)[0], their_names("head.weight", arch)[0]))
     return pairs
 
 
 def to_ours(name: str, theirs: list[Tensor], arch: Architecture) -> Tensor:
-    if arch.neox and ".qkv." in name:  # they keep q, k, v for head 0, then for head 1; we keep every q first
-        return theirs[0].unflatten(0, (arch.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-    return torch.cat(theirs) if len(theirs) > 1 else theirs[0]
+    return _family(arch).join(name, [_turned(name, part, arch) for part in theirs])
 
 
 def to_theirs(name: str, ours: Tensor, arch: Architecture) -> dict[str, Tensor]:
-    names = their_names(name, arch)
-    if ".qkv." not in name:
-        parts = ours.chunk(len(names))
-    elif arch.neox:
-        parts = (ours.unflatten(0, (3, arch.heads, -1)).transpose(0, 1).flatten(0, 2),)
-    else:
-        parts = ours.split([heads * arch.head_dim for heads in (arch.heads, arch.kv_heads, arch.kv_heads)])
-    return dict(zip(names, parts, strict=True))
+    return {theirs: _turned(name, part, arch) for theirs, part in parts(name, ours, arch).items()}
+
+
+def parts(name: str, ours: Tensor, arch: Architecture) -> dict[str, Tensor]:
+    """`to_theirs`, except that each matrix stays [outputs, inputs]. That is how an adapter sees it."""
+    return dict(zip(their_names(name, arch), _family(arch).split(name, ours), strict=True))
+
+
+def to_peft(name: str, arch: Family) -> str:
+    """An adapter names the modules of the base model as transformers builds it, which may be with its vision tower."""
+    is_inside = arch.has_vision and (arch.scalar_head or arch.loads_with_vision)
+    return re.sub(r"^model\.", "model.language_model.", name) if is_inside else name
+
+
+def from_peft(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's tensors under the text model's names. Those of a vision tower are left out, as the tower is."""
+    return {
+        re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name): tensor
+        for name, tensor in tensors.items()
+        if not re.match(r"(model\.)?(vision_tower|visual)\.", name)
+    }
+
+
+def _turned(name: str, x: Tensor, arch: Architecture) -> Tensor:
+    return x.T.contiguous() if _family(arch).transposed and name.startswith("blocks.") and x.ndim == 2 else x

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from nanorl.engine import parallel
+from nanorl.engine import costs, parallel, recurrent
 from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.engine.packed_weights import packs
 from nanorl.engine.paged_cache import LOGIT_BYTES, PREFILL_TOKENS
@@ -42,24 +42,28 @@ def parameter_count(arch: Architecture, lora_rank: int = 0) -> int:
 
 
 def _layer_activations(arch: Architecture, itemsize: int) -> int:
-    """Bytes that one block keeps for the backward pass, for one token."""
-    norms = 2 * arch.width * (4 + 4 + itemsize)
-    attention = 5 * arch.heads * arch.head_dim * itemsize
-    return norms + attention + (2 if arch.neox else 4) * arch.mlp_width * itemsize
+    """Bytes that the largest block keeps for the backward pass, for one token."""
+    return max(costs.activations(arch, itemsize))
 
 
 def _cache_row(arch: Architecture, length: int, itemsize: int, gpu: bool) -> int:
     """Bytes of keys and values for one row. Without the GPU's kernel, they are float32."""
-    return 2 * arch.layers * arch.kv_heads * arch.head_dim * length * (itemsize if gpu else 4)
+    return costs.token_numbers(arch) * length * (itemsize if gpu else 4)
+
+
+def _states(arch: Architecture) -> int:
+    """Bytes for each row in flight, if the model has recurrences."""
+    return recurrent.COPIES * costs.state_bytes(arch)
 
 
 def rows_that_fit(arch: Architecture, prompt: int, new: int, itemsize: int, device: torch.device) -> int:
     """How many rows the sampler may have in flight."""
     capacity, logits = hardware.capacity(device) or 8 * GB, LOGIT_BYTES * arch.vocab
     if device.type == "cuda":  # the cache takes what is free, and holds rows back itself when that runs out
-        return max(1, min(1024, capacity // 20 // logits))
+        return max(1, min(1024, capacity // 20 // logits, capacity // 4 // max(1, _states(arch))))
     # A fifth of the memory, even if every row has a prompt of its own to prefill.
     row = logits + _cache_row(arch, prompt + new, itemsize, gpu=False) + prompt * _layer_activations(arch, itemsize)
+    row += _states(arch)
     useful = max(64, GB // row) if device.type == "cpu" else 1024  # beyond 64 rows a CPU's products are hardly faster
     return max(1, min(1024, useful, capacity // 5 // row))
 
@@ -152,12 +156,12 @@ def estimate(
     # A GPU's cache takes what is free. It needs no more than one whole row.
     cache = (1 if gpu else flying) * _cache_row(arch, prompt + config.max_new_tokens, itemsize, gpu)
     sampler_logits = flying * LOGIT_BYTES * arch.vocab * (algorithm.source != "pairs")
-    sampling = cache + prefilled * _layer_activations(arch, itemsize)
+    sampling = cache + flying * _states(arch) + prefilled * _layer_activations(arch, itemsize)
     if gpu and not merges_anew:  # the graphs are freed with their copy of the model
         held["logits in the sampler's CUDA graphs"] = sampler_logits
     else:
         sampling += sampler_logits
-    merged_and_packed = (merges_anew + (device == "cpu" and packs(arch.width, itemsize * count))) * itemsize * count
+    merged_and_packed = (merges_anew + (device == "cpu" and packs(arch, itemsize * count))) * itemsize * count
 
     # Short prompts can take more memory than long ones: more rows fit, and less of each row is shared.
     lengths = (prompt, shortest_prompt or prompt)
@@ -212,10 +216,10 @@ def _micro_batch(
     prompts = math.ceil(rows / group)
     tokens = rows * answer + prompts * prompt
     attention = 4 * arch.heads * arch.head_dim * itemsize  # it alone sees a shared prompt once for each row
-    layer = tokens * _layer_activations(arch, itemsize) + (rows - prompts) * prompt * attention
-    kept_of_each_layer = 4 * arch.width * tokens if config.activation_checkpointing else layer
+    layers = [tokens * each + (rows - prompts) * prompt * attention for each in costs.activations(arch, itemsize)]
+    kept = arch.layers * 4 * arch.width * tokens if config.activation_checkpointing else sum(layers)
     per_logit, chunk = (3 * itemsize, GPU_CHUNK_LOGITS) if gpu else (16, CHUNK_LOGITS)  # the kernels need no copies
-    return layer + arch.layers * kept_of_each_layer, per_logit * min(chunk, tokens * arch.vocab), rows
+    return max(layers) + kept, per_logit * min(chunk, tokens * arch.vocab), rows
 
 
 def with_fitting_micro_batch(

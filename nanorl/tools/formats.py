@@ -13,29 +13,17 @@ from dataclasses import replace
 from typing import Any
 
 from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import CALL_SHAPE, Message, offer_of, paragraphs, tagged
+from nanorl.pretrained.chat import Message, offer_of, paragraphs, tagged
 from nanorl.support.console import UserError
-from nanorl.tools.functions import Call, Tools, failure
+from nanorl.tools import parsing
+from nanorl.tools.functions import Call, Tools
 from nanorl.tools.schemas import schema
 
 Piece = tuple[list[int], bool]  # tokens, and whether the policy writes them
-_BARE = re.compile(r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"')
-
-
-def _from_json(text: str) -> Call:
-    try:
-        call = json.loads(text, strict=False)  # models leave real newlines in code
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(call["name"], str) and isinstance(arguments, dict):
-            return Call(call["name"], arguments)
-    except (ValueError, RecursionError, AttributeError, KeyError):
-        pass
-    return failure(Call(), f"a call must be whole JSON, like {CALL_SHAPE}")
 
 
 def _calls_of(message: Message) -> list[Call]:
-    return [_from_json(json.dumps(call.get("function", call))) for call in message.get("tool_calls", [])]
+    return [parsing.from_json(json.dumps(call.get("function", call))) for call in message.get("tool_calls", [])]
 
 
 def as_tool_calls(calls: list[Call]) -> list[dict[str, Any]]:
@@ -66,7 +54,7 @@ class Tags:
         return [self._read(found[1])] if found else []
 
     def _read(self, text: str) -> Call:
-        return _from_json(text)
+        return parsing.from_json(text)
 
     def _written(self, call: Call) -> str:
         return tagged({"name": call.name, "arguments": call.arguments})
@@ -117,10 +105,15 @@ class Template(Tags):
         """Whether the template shows the model its tools and their replies, and writes a call that we can read."""
         probe, question = Call("probe", {"x": 1}, "a result"), list(self._QUESTION)
         try:
-            offered = self.chat.encode_prompt(question) != replace(self.chat, tools=None).encode_prompt(question)
+            prompt = self.chat.encode_prompt(question)
+            offered = prompt != replace(self.chat, tools=None).encode_prompt(question)
             asking = {"role": "assistant", "content": "", "tool_calls": as_tool_calls([probe])}
             _, written = self.chat.encode_turn(question, asking)
-            readable = bool(written) and self.calls(written) == [probe._replace(result="")]
+            if probe.name in self.chat.decode(written):
+                readable = self.calls(written) == [probe._replace(result="")]
+            else:  # those of SmolLM3 and LFM2 leave a call to the message's text, so we look for the tag that opens it
+                has_token, offer = self.chat.backend.token_to_id, self.chat.decode(prompt, special=True)
+                readable = any(has_token(opener) is not None or opener in offer for opener in parsing.OPENERS)
             return offered and readable and probe.result in self.chat.decode(self.reply([probe]))
         except UserError:
             return False
@@ -130,9 +123,8 @@ class Template(Tags):
 
     def calls(self, turn: list[int]) -> list[Call]:
         text = self.chat.decode(turn[:-1], special=True).rpartition("</think>")[2].strip()
-        if (bare := text.removeprefix("<|python_tag|>")).startswith("{") and _BARE.search(bare):  # Llama 3 has no tags
-            return [_from_json(bare)]
-        return [_from_json(call.partition("</tool_call>")[0]) for call in text.split("<tool_call>")[1:]]
+        functions = [tool["function"] for tool in self.chat.tools or []]
+        return parsing.calls_in(text, {each["name"]: each["parameters"]["properties"] for each in functions})
 
     def reply(self, calls: list[Call]) -> list[int]:
         """What the template puts between the end of the model's turn and the start of its next."""
@@ -174,6 +166,14 @@ def choose_format(name: str, chat: Chat, tools: Tools) -> Tags:
     ):
         return Template(chat, tools)
     if name == "template":
-        raise UserError("--tool-format template: this model has no chat template with JSON tool calls. Use tags.")
+        raise UserError(
+            "--tool-format template: this model has no chat template with JSON tool calls, or with others that we "
+            "can read. Use tags."
+        )
+    if name == "auto" and chat.uses_template and any("[TOOL_CALLS]" in source for source in chat.templates.values()):
+        raise UserError(
+            "--tools: this model writes its calls in Mistral's [TOOL_CALLS] format, which is not supported. "
+            "Give --tool-format tags, and the prompt will ask it for <tool_call> tags."
+        )
     is_inline = name == "inline" or (name == "auto" and list(tools) == ["calculator"])
     return Inline(chat, tools) if is_inline else Tags(chat, tools)
