@@ -312,6 +312,33 @@ def test_results_are_read_once_for_many_tokens(model):
     assert read.call_count == 3 * 64 // graphs.RUN_AHEAD  # tokens, log-probs and entropies
 
 
+@pytest.mark.parametrize(
+    ("turns", "rounds"),
+    [([2, 2, 2, 2], [16, 2, 2, 2]), ([1, 1, 30], [16, 1, 1, 2, 4, 8, 16])],
+    ids=["short turns", "a long turn after short ones"],
+)
+def test_few_tokens_are_drawn_ahead_while_turns_are_short(model, turns, rounds):
+    class Timed(Chatty):
+        turn = 0
+
+        def ends_turn(self, action):
+            return len(action) == turns[self.turn]
+
+        def step(self, action):
+            self.turn += 1
+            return Step(observation=[1], terminated=self.turn == len(turns))
+
+    net = Pretrained(model).load()
+    episodes = functools.partial(play, net, seeds=[0], sampling=Sampling(max_new_tokens=99))
+    expected = episodes([[Timed([5])]])
+    with (
+        as_on_a_gpu(),
+        mock.patch.object(decoder.Decoder, "steps", autospec=True, side_effect=decoder.Decoder.steps) as steps,
+    ):
+        assert_same(episodes([[Timed([5])]]), expected)
+    assert [call.args[-1].shape[1] for call in steps.call_args_list] == rounds
+
+
 def test_a_graph_that_cannot_be_recorded_is_dropped_with_one_warning(model, monkeypatch, capsys):
     graph = SimpleNamespace(replay=mock.Mock(side_effect=RuntimeError("no such stream")))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)

@@ -63,7 +63,7 @@ def padded(x: Tensor) -> Tensor:  # [rows, ...]
 
 
 def _round_up(size: int) -> int:
-    """To one of 16, 24, 32, 48, 64, 96 ..."""
+    """To one of 16, 24, 32, 48, 64, 96 ... Finer steps need more recordings, and save about 2% on an H100."""
     unit = 1 << max(size, 16).bit_length() - 2
     return max(16, -(-size // unit) * unit)
 

@@ -158,7 +158,11 @@ def _mesh_of_all_ranks(device: torch.device) -> Any:
 
 
 def shard(model: Transformer, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
-    """Keep one piece of each parameter (on the CPU, if `offload`), and compute in `dtype` on `device`."""
+    """Keep one piece of each parameter (on the CPU, if `offload`), and compute in `dtype` on `device`.
+
+    Every micro-batch gathers the weights and reduces the gradient. To do that once for an update, each rank would
+    have to hold both whole, which is the memory that sharding saves. Larger micro-batches are the cheaper remedy.
+    """
     from torch.distributed import fsdp
 
     mesh = _mesh_of_all_ranks(device)

@@ -89,6 +89,7 @@ class _Scheduler:
         self.cache = cache
         self.decoder = decoder.Decoder(model, cache, sampling)
         self.run_ahead = decoder.run_ahead(model)
+        self.steps = self.run_ahead  # of the next round: fewer while every turn is short
         self.columns = 1 << max(needs).bit_length()  # of the page table. A round number lets batches share CUDA graphs.
         self.spare_pages = _SPARE_PAGES if len(cache.free) < sum(needs) else 0
         self.sampling = sampling
@@ -154,32 +155,35 @@ class _Scheduler:
         self.cache.read(unread)
 
     def _decode(self, flights: list[_Flight]) -> None:
-        count = min(self.run_ahead, max(flight.row.tokens_left(self.sampling) for flight in flights))
+        count = min(self.steps, max(flight.row.tokens_left(self.sampling) for flight in flights))
         table = self.cache.page_table([flight.text for flight in flights], self.columns)
         tokens, positions, gaps = table.new_tensor([(f.newest_token, f.text.length, f.text.gap) for f in flights]).T
         uniform = torch.tensor([flight.uniform(count) for flight in flights], device=table.device)
         drawn = self.decoder.steps(tokens, positions, gaps, table, uniform)
         for flight in flights:  # while a GPU is busy, make the random numbers for the next round
             flight.uniform(2 * count)
-        for flight, *results in zip(flights, *(each.tolist() for each in drawn), strict=True):  # [rows, count] each
-            self._record(flight, *results)
+        rows = zip(flights, *(each.tolist() for each in drawn), strict=True)  # [rows, count] each
+        most_kept = max(self._record(*row) for row in rows)
+        is_mid_turn = any(flight.row.action and not flight.row.turn_ended for flight in flights)
+        self.steps = min(2 * count, self.run_ahead) if is_mid_turn else most_kept
 
-    def _record(self, flight: _Flight, tokens: list[int], logps: list[float], entropies: list[float]) -> None:
-        """What was drawn after the end of a turn, or beyond the limit, is dropped."""
+    def _record(self, flight: _Flight, tokens: list[int], logps: list[float], entropies: list[float]) -> int:
+        """What was drawn after the end of a turn, or beyond the limit, is dropped. Returns how many tokens are kept."""
         row, on_token = flight.row, self.sampling.on_token
-        left = row.tokens_left(self.sampling)
+        left, kept = row.tokens_left(self.sampling), 0
         for token, logp, entropy in zip(tokens, logps, entropies, strict=True):
             row.act(token, logp)
             row.episode.entropy.append(entropy)
             flight.text.length += 1
-            left -= 1
+            kept += 1
             turn_ended = row.turn_ended
             if turn_ended:
                 self._step_environment(flight)
             if on_token:
                 on_token(row.episode)
-            if turn_ended or left <= 0:
-                return
+            if turn_ended or kept >= left:
+                break
+        return kept
 
     def _step_environment(self, flight: _Flight) -> None:
         env, action = flight.row.env, flight.row.action
