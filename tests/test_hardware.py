@@ -113,6 +113,13 @@ def test_on_colab_offloading_does_not_fit_in_ram_and_lora_is_the_first_advice():
     assert on_a_gpu(replace(config, lora_rank=8)).fits(T4, COLAB_RAM)
 
 
+def test_the_padded_batch_counts_in_full_on_every_rank():
+    config = Config(recipe="tool-math", data="train.parquet", eval_data="test.parquet")
+    needed = memory.estimate(config, QWEN_1_5B, device="cuda", itemsize=2, ranks=8, prompt=2048, sampler_rows=48)
+    assert needed.held["the padded batch"] > 186 * 512 * 16 * (2048 + 10240)  # an H100 held 186 bytes for each cell
+    assert "lower --prompts-per-step" in needed.advice
+
+
 def test_the_t4_recipe_is_estimated_to_fit():
     assert on_a_gpu(Config(recipe="gsm8k-qwen3-lora"), QWEN3_0_6B).fits(0.8 * T4, 0.8 * COLAB_RAM)
 
@@ -136,9 +143,9 @@ def test_the_micro_batch_grows_with_a_gpus_free_memory_unless_someone_has_chosen
 def test_short_prompts_among_long_ones_raise_the_estimate():
     config = Config(model="any", task="gsm8k", lora_rank=8, prompts_per_step=32, micro_batch_tokens=16384)
     estimate = partial(memory.estimate, config, QWEN3_0_6B, device="cuda", itemsize=2, ranks=1, sampler_rows=8)
-    assert (
-        estimate(prompt=512, shortest_prompt=50).total == estimate(prompt=50).total > 1.3 * estimate(prompt=512).total
-    )
+    mixed = estimate(prompt=512, shortest_prompt=50)
+    assert mixed.total >= estimate(prompt=50).total > 1.3 * estimate(prompt=512).total
+    assert mixed.phases[memory._UPDATING] == estimate(prompt=50).phases[memory._UPDATING]
 
 
 def test_a_run_saves_the_micro_batch_that_it_chose_and_a_resume_keeps_it(model, tmp_path, monkeypatch):

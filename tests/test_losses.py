@@ -34,7 +34,7 @@ def test_only_masked_rows_give_zero_loss_zero_gradient_and_finite_metrics(name):
     loss.backward()
     assert loss == 0 and not logp.grad.any()
     epochs = [[Update(batch, logp.detach(), -logp.detach(), 0.0, 0.0, 0.0, 0.0)]]
-    row = metrics.of_updates(epochs, algorithm, hp) | metrics.of_policy(epochs, algorithm, hp)
+    row = metrics.of_models(batch, epochs, algorithm, hp) | metrics.of_policy(batch, epochs, algorithm, hp)
     assert all(map(math.isfinite, row.values())), row
 
 

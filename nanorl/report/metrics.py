@@ -27,18 +27,27 @@ from nanorl.tasks.evaluation import of_environments
 def step_metrics(trainer: Trainer, epochs: list[list[Update]]) -> dict[str, Any]:
     """The figures of what `trainer.step` returned, under their names in metrics.jsonl."""
     algorithm, hp = trainer.algorithm, trainer.hp
-    row = of_updates(epochs, algorithm, hp)
-    if algorithm.source == "samples":
-        row |= of_policy(epochs, algorithm, hp)
-    if algorithm.source == "pairs" and epochs:
-        scores = torch.cat([pair_scores(update.logp, update.batch) for update in epochs[0]])
-        row["accuracy"] = float(pair_wins(scores).mean())
-    if trainer.teacher is not None and epochs:
-        batch = batch_of(epochs[0])
-        row |= of_teacher(batch.old_logp - batch.teacher_logp, batch)
+    updates = [update for epoch in epochs for update in epoch]
+    taken = [update for update in updates if math.isfinite(update.grad_norm)]
+    row: dict[str, Any] = {
+        "updates": len(taken),
+        "updates_skipped": len(updates) - len(taken),
+        "grad_norm": _mean(update.grad_norm for update in taken) if updates else 0.0,
+    }
+    if epochs:
+        batch = batch_of(epochs[0])  # a copy of the whole padded batch, so it is made only once
+        row["loss"] = _mean(update.loss for update in taken)
+        row |= of_models(batch, epochs, algorithm, hp)
+        if algorithm.source == "samples":
+            row |= of_policy(batch, epochs, algorithm, hp)
+        if algorithm.source == "pairs":
+            scores = torch.cat([pair_scores(update.logp, update.batch) for update in epochs[0]])
+            row["accuracy"] = float(pair_wins(scores).mean())
+        if trainer.teacher is not None:
+            row |= of_teacher(batch.old_logp - batch.teacher_logp, batch)
     if trainer.policy.loss_scale:
         row["loss_scale"] = trainer.policy.loss_scale.value
-        skipped = [update for epoch in epochs for update in epoch if not math.isfinite(update.grad_norm)]
+        skipped = [update for update in updates if not math.isfinite(update.grad_norm)]
         row["updates_overflowed"] = sum(math.isfinite(update.loss) for update in skipped)
     return row | of_algorithm(epochs, algorithm, hp)
 
@@ -135,11 +144,10 @@ def of_samples(episodes: Sequence[Episode], batch: Rollouts, hp: Hyperparameters
     return row | of_environments(logs)
 
 
-def of_policy(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
+def of_policy(
+    batch: Rollouts, epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters
+) -> dict[str, float]:
     """The advantages, and how far the policy stood from the sampler and moved from its old self."""
-    if not epochs:
-        return {}
-    batch = batch_of(epochs[0])
     advantages = batch.advantage[batch.mask] if batch.mask.any() else batch.advantage.new_zeros(1)
     gap, weight = (batch.old_logp - batch.sampler_logp).abs(), ppo.sampler_correction(batch, hp)
     compared = batch.acted & torch.cat([_rows_run(update) for update in epochs[0]])[:, None]
@@ -151,7 +159,7 @@ def of_policy(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparamet
         "gap/weight_mean": _token_mean(weight, compared),
         "gap/weight_max": float(weight[compared].max()),
     }
-    per_epoch = [_drift_and_clipping(updates, algorithm, hp) for updates in epochs]
+    per_epoch = [_drift_and_clipping(batch, updates, algorithm, hp) for updates in epochs]
     for name in per_epoch[0]:
         row[name] = fmean(figures[name] for figures in per_epoch)
         if len(epochs) > 1:
@@ -166,8 +174,9 @@ def _rows_run(update: Update) -> Tensor:  # [rows]
     return learning_rows(update.idle)
 
 
-def _drift_and_clipping(updates: list[Update], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, float]:
-    batch = batch_of(updates)
+def _drift_and_clipping(
+    batch: Rollouts, updates: list[Update], algorithm: Algorithm, hp: Hyperparameters
+) -> dict[str, float]:
     logp = torch.cat([update.logp for update in updates]).requires_grad_()
     # A token is clipped if it has an advantage and still gets no gradient. That holds for a user's loss too.
     (gradient,) = torch.autograd.grad(algorithm.token_loss(logp, batch, hp)[batch.mask].sum(), logp)
@@ -184,18 +193,10 @@ def _drift_and_clipping(updates: list[Update], algorithm: Algorithm, hp: Hyperpa
     return {name: _token_mean(values, batch.mask) for name, values in figures.items()}
 
 
-def of_updates(epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
+def of_models(batch: Rollouts, epochs: list[list[Update]], algorithm: Algorithm, hp: Hyperparameters) -> dict[str, Any]:
+    """The policy's entropy, its distance from the reference, and how well the critic predicts."""
     updates = [update for epoch in epochs for update in epoch]
-    taken = [update for update in updates if math.isfinite(update.grad_norm)]
-    row: dict[str, Any] = {
-        "updates": len(taken),
-        "updates_skipped": len(updates) - len(taken),
-        "grad_norm": _mean(update.grad_norm for update in taken) if updates else 0.0,
-    }
-    if not epochs:
-        return row
-    batch = batch_of(epochs[0])
-    row["loss"] = _mean(update.loss for update in taken)
+    row: dict[str, Any] = {}
     if not algorithm.scalar_head:
         row["entropy"] = _token_mean(torch.cat([update.entropy for update in epochs[0]]), batch.acted)
         row["tokens/trained"] = int(batch.mask.sum())

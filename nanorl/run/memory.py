@@ -27,6 +27,8 @@ GB = 10**9
 _RUNTIME = {"cpu": 0.45 * GB, "mps": 0.45 * GB, "cuda": 1.0 * GB}  # Python and torch, or the CUDA context
 _HOST_RUNTIME = 2.0 * GB  # of a process that has loaded CUDA's libraries
 _UNUSED_SHARE = 0.5  # tensors of ever new sizes leave gaps in a CPU process's heap
+# Bytes for each [rows, time] cell: the batch, its mini-batches, the last step's, and the copy that the metrics read.
+_CELL_BYTES, _CELL_BYTES_PER_EPOCH = 220, 16
 _MICRO_BATCH_SIZES = (32768, 16384, 8192, 4096, 2048, 1024, 512)
 _UPDATING = "while updating: gradients and activations"
 
@@ -132,6 +134,8 @@ def estimate(
     merges_anew = lora and not keeps_merged_copy(device, itemsize * count)
     rounded_copies = (not merges_anew) if lora else 1 if sharded else learners * (itemsize < 4)
     reference = bool(config.kl_coef or algorithm.reference) * (not lora) * itemsize * count / ranks
+    answer = max(answer, config.max_new_tokens)
+    cells = config.prompts_per_step * group * (prompt + answer)  # every rank has all the rows, padded to the longest
     optimizer_here, reference_here = not (gpu and config.offload_optimizer), not (gpu and config.offload_reference)
     held = {
         "Python and torch": _RUNTIME[device],
@@ -141,6 +145,7 @@ def estimate(
         "reference model": reference_here * reference,
         "teacher": reference_here * teacher / ranks,
         "reward models": reward_models,
+        "the padded batch": cells * (_CELL_BYTES + _CELL_BYTES_PER_EPOCH * config.epochs),
     }
 
     prompts = math.ceil(config.prompts_per_step / ranks)
@@ -161,7 +166,6 @@ def estimate(
 
     # Short prompts can take more memory than long ones: more rows fit, and less of each row is shared.
     lengths = (prompt, shortest_prompt or prompt)
-    answer = max(answer, config.max_new_tokens)
     sizes = [_micro_batch(config, arch, ranks, group, each, answer, itemsize, gpu) for each in lengths]
     activations, logits, rows = max(sizes)
     output = arch.vocab * arch.width
@@ -195,6 +199,7 @@ def estimate(
         "--offload-optimizer": (gpu and optimizer_here) * state,
         "--offload-reference": gpu * (held["reference model"] + held["teacher"]),
         "more GPUs (torchrun --nproc-per-node)": (gpu and optimizer_here) * state / 2,
+        "lower --prompts-per-step, in a new run": held["the padded batch"] / 2 * (held["the padded batch"] > GB),
         "a smaller --model": 1.0,
     }
     remedies = sorted((name for name in savings if savings[name] > 0), key=savings.__getitem__, reverse=True)

@@ -156,7 +156,7 @@ def policy_loss(params, logp, advantages, mask, old_logp=None, sampler_logp=None
     spread = advantages if advantages.ndim == 2 else rows.per_token(advantages)
     rows = replace(rows, advantage=spread, weight=loss_weights(params, rows))
     loss = weighted_loss(algorithm, logp.requires_grad_(), torch.zeros_like(logp), rows, hp)
-    logged = of_policy([[Update(rows, logp.detach(), torch.zeros_like(logp), 0.0, 0.0)]], algorithm, hp)
+    logged = of_policy(rows, [[Update(rows, logp.detach(), torch.zeros_like(logp), 0.0, 0.0)]], algorithm, hp)
     region = logged["clip/low"] + logged["clip/high"]
     clips = {"clip_low": logged["clip/low"], "clip_high": logged["clip/high"], "clip_region": region}
     is_weights = ppo.sampler_correction(rows, hp) * mask
