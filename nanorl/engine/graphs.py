@@ -66,13 +66,13 @@ def padded(x: Tensor) -> Tensor:  # [rows, ...]
 
 
 def round_up(size: int) -> int:
-    """To one of 16, 24, 32, 48, 64, 96 ..."""
+    """To one of 16, 24, 32, 48, 64, 96 ... Finer steps need more recordings, and save about 2% on an H100."""
     unit = 1 << max(size, 16).bit_length() - 2
     return max(16, -(-size // unit) * unit)
 
 
 def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -> _Function | None:
-    """A decode step may be repeated: it writes the same keys and values to the same places. Only states need undoing."""
+    """A decode step may be repeated: it writes the same keys and values to the same places. States are put back."""
     if _NAME in self_check.failed:
         return None
     inputs = [x.clone() for x in example]

@@ -125,7 +125,7 @@ class States:
 
 @dataclass(eq=False)
 class TextState:
-    """One text's states, by layer. They are in its seat if it has one. If not, they are its own, or else its prompt's."""
+    """One text's states, by layer. They are in its seat if it has one, or else its own, or else its prompt's."""
 
     of_prompt: dict[int, Tensor] = field(default_factory=dict)  # the rows of a group share this
     own: dict[int, Tensor] = field(default_factory=dict)
