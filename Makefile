@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-course test-integration test-slow lint gpu-check
+.PHONY: demo test test-course test-integration test-simulated-gpu test-slow lint gpu-check
 
 demo: .venv/runtime
 	$(BIN)/python train.py --algo grpo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' --ignore tests/course
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration and not simulated_gpu' --ignore tests/course
 
 test-course: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' tests/course
 
 test-integration: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'
+
+test-simulated-gpu: .venv/dev
+	$(BIN)/pytest -n 2 -m simulated_gpu
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow -n 2 -v

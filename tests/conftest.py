@@ -14,7 +14,7 @@ from tests.support import random_model
 # The tests run side by side, and their processes inherit this. Equal thread counts also round equally.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests are for the CPU. tests/gpu_check.py is for a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # these tests are for the CPU. tests/gpu_check.py is for a real GPU.
 
 
 def pytest_configure():
@@ -23,6 +23,11 @@ def pytest_configure():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", "1")
             importlib.import_module("nanorl.kernels.log_softmax")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated_gpu"):
+        pytest.importorskip("triton", reason="Triton is for Linux only")
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,6 @@
 """Everything that needs a GPU, as one table: `make gpu-check`. It needs no network, no pytest and no install.
 
-`TRITON_INTERPRET=1 python -m tests.gpu_check --device cpu` rehearses the script itself, at toy sizes.
+`pytest -m simulated_gpu` runs most of these checks without a GPU, at toy sizes: see tests/simulated_gpu/.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
 from nanorl.run import hardware
 from nanorl.sampler import generate
-from tests.gpu_speed import QWEN_VOCAB, Speed, both_passes
+from tests.gpu_speed import QWEN_VOCAB, Speed, both_passes, is_real_card
 from tests.support import (
     CPU,
     QUICK,
@@ -62,14 +62,15 @@ MOST_WORKERS = 6  # each takes about 1 GB of the card
 class Checks:
     """Each method raises, or returns a few words for the table."""
 
-    def __init__(self, device_name, scratch):
-        self.gpu, self.scratch = device_name == "cuda", scratch
+    def __init__(self, scratch):
+        self.real, self.scratch = is_real_card(), scratch
         self.models = {kind: random_model(scratch / kind, model_type=kind, **SMALL, **KINDS[kind]) for kind in KINDS}
-        self.device = hardware.choose_device(device_name, Pretrained(self.models["llama"]).arch)
+        self.device = hardware.choose_device("cuda", Pretrained(self.models["llama"]).arch)
         self.dtypes = [torch.float32, torch.float16]
-        if self.gpu and hardware.fast_at_bf16(self.device):  # a T4 has no bf16, and nor has Triton's interpreter
+        if hardware.fast_at_bf16(self.device):  # a T4 has no bf16
             self.dtypes.append(torch.bfloat16)
         self.half = self.dtypes[-1]
+        self.sizes = {"max_new_tokens": 70, "samples": 20} if self.real else {"max_new_tokens": 20, "samples": 3}
         self.speed = Speed(self.device, self.half, scratch)
 
     def all(self):
@@ -84,7 +85,7 @@ class Checks:
             yield f"the fast paths are taken, {dtype}", partial(self.fast_paths, dtype)
             yield f"log-softmax kernels, {dtype}", partial(self.kernels, dtype, rows=5)
             yield f"drawing kernels, {dtype}", partial(self.drawing, dtype)
-        yield "log-softmax kernels, 64-bit offsets", partial(self.kernels, self.half, rows=14_200 if self.gpu else 6)
+        yield "log-softmax kernels, 64-bit offsets", self.offsets
         for kind in KINDS:
             for dtype in self.dtypes:
                 yield f"parity with the CPU, {kind}, {dtype}", partial(self.parity, kind, dtype)
@@ -117,22 +118,26 @@ class Checks:
         assert chunked_logits.fused_or(*TWINS, self.device) != TWINS
         assert decode_attention.kernel_works(arch, self.device, dtype) and decoder.draw_kernel_works(self.device, dtype)
         assert fused_layers.applies_to(arch) and fused_layers.operations(self.device, dtype) is not fused_layers.TWINS
-        assert not self.gpu or dtype == torch.float32 or fused_layers.adds_in_float32(self.device, dtype)
+        assert dtype == torch.float32 or fused_layers.adds_in_float32(self.device, dtype)
         has_flash = attention.flash_works(self.device, dtype, arch.head_dim)
         return f"Triton {sys.modules['triton'].__version__}, and " + ("FlashAttention" if has_flash else "buckets")
 
     def kernels(self, dtype, rows):
         fused = chunked_logits.fused_or(*TWINS, self.device)
         assert fused != TWINS
-        logits = torch.randn(rows, QWEN_VOCAB if self.gpu else 5000, device=self.device, dtype=dtype).mul_(3)
+        logits = torch.randn(rows, QWEN_VOCAB if self.real else 5000, device=self.device, dtype=dtype).mul_(3)
         logits[-2, :4096] = -torch.inf
         ours, twin = [x[-5:] for x in both_passes(*fused, logits)], both_passes(*TWINS, logits[-5:])
         torch.testing.assert_close(ours, list(twin), atol=2e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
         return f"{rows:,} x {logits.shape[1]:,}"
 
+    def offsets(self):
+        self.needs_a_real_card()
+        return self.kernels(self.half, rows=14_200)
+
     def drawing(self, dtype):
         """Each uniform number must lie between its token's edges, which are computed in float64."""
-        rows, vocab = (500, QWEN_VOCAB) if self.gpu else (3, 5000)
+        rows, vocab = (500, QWEN_VOCAB) if self.real else (3, 5000)
         logits = torch.randn(rows, vocab, device=self.device, dtype=dtype).mul_(3)
         logits[:, :4100] = logits[:, -9:] = -torch.inf
         uniform = torch.linspace(-0.1, 1.1, rows, device=self.device).clamp(1e-30, 1)  # rounding matters at the ends
@@ -146,9 +151,8 @@ class Checks:
 
     def sample(self, net, **settings):
         """Prompts within one page of the cache and beyond it, and completions of many lengths."""
-        prompts = [[5], [9, 8, 7, 6], list(range(1, 200 if self.gpu else 40))]
-        sizes = {"max_new_tokens": 70, "samples": 20} if self.gpu else {"max_new_tokens": 3, "samples": 2}
-        return generate(net, prompts, range(3), **{"stop_ids": range(0, 257, 32)} | sizes | settings)
+        prompts = [[5], [9, 8, 7, 6], list(range(1, 200 if self.real else 40))]
+        return generate(net, prompts, range(3), **{"stop_ids": range(0, 257, 32)} | self.sizes | settings)
 
     def parity(self, kind, dtype):
         source = Pretrained(self.models[kind])
@@ -164,29 +168,28 @@ class Checks:
     def graphs(self):
         """A recording must still be right when the weights have changed and the cache lies somewhere else."""
         net, eager_net = self.recorded_model(), self.recorded_model()
+        rows = 50 if self.real else 7  # fewer than there are
         with mock.patch.object(graphs, "record", return_value=None):
-            self.sample(eager_net, max_rows=50)
+            self.sample(eager_net, max_rows=rows)
             eager_net.norm.weight.detach().mul_(1.5)
-            eager = self.sample(eager_net, max_rows=50)
+            eager = self.sample(eager_net, max_rows=rows)
         with mock.patch.object(decode_attention, "addresses_of", wraps=decode_attention.addresses_of) as spy:
-            self.sample(net, max_rows=50)
+            self.sample(net, max_rows=rows)
         with torch.inference_mode():  # the spy keeps the first cache alive, so the second must lie elsewhere
             spy.call_args.args[0].fill_(torch.nan)
         assert any(graphs.recordings_of(net).replays.values())
         net.norm.weight.detach().mul_(1.5)
-        return same_rows(self.sample(net, max_rows=50), eager)
+        return same_rows(self.sample(net, max_rows=rows), eager)
 
     def recorded_model(self):
-        if not self.gpu:
-            raise SkipTest("only CUDA has graphs")
         return Pretrained(self.models["llama"]).load(device=self.device)
 
     def threads(self):
         """As when a tool asks a judge. The threads start before any graph is recorded."""
-        net = self.recorded_model()
+        net, length = self.recorded_model(), 200 if self.real else 16
 
         def episodes(seed):
-            return generate(net, [[seed + 1] * 5], [seed], max_new_tokens=200, stop_ids=(), samples=8)
+            return generate(net, [[seed + 1] * 5], [seed], max_new_tokens=length, stop_ids=(), samples=8)
 
         with ThreadPoolExecutor(2) as threads:
             together = [episode for each in threads.map(episodes, range(8)) for episode in each]
@@ -212,14 +215,12 @@ class Checks:
             assert self_check.failed == {"CUDA graphs"}
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved()
-        torch.rand(2**26, device=self.device)
+        torch.rand(2**26 if self.real else 2**10, device=self.device)
         torch.cuda.empty_cache()
         assert torch.cuda.memory_reserved() <= reserved
         return f"{same_rows(eager, expected)}, and torch still works"
 
     def lora_graphs(self):
-        if not self.gpu:
-            raise SkipTest("only CUDA has graphs")
         policy = nanorl.load(self.models["llama"], device="cuda")
         learner = policy.learner(lr=1e-3, lora=nanorl.LoRA(2))
         before = self.sample(learner.unsharded(), stop_ids=())
@@ -247,7 +248,7 @@ class Checks:
         return same_rows(cramped, self.sample(net))
 
     def settings(self, **changes):
-        short = {} if self.gpu else {"max_new_tokens": 3, "prompts_per_step": 2, "eval_problems": 1}
+        short = {} if self.real else {"max_new_tokens": 3, "prompts_per_step": 2, "eval_problems": 1}
         return fitting(
             QUICK | {"model": self.models["llama"], "device": self.device.type, "kl_coef": 0.1} | short, changes
         )
@@ -263,7 +264,7 @@ class Checks:
 
     def environment(self):
         game = f"{ROOT / 'tests' / 'games.py'}:Parity"
-        return self.training("game", env=game, max_new_tokens=60 if self.gpu else 20)
+        return self.training("game", env=game, max_new_tokens=60 if self.real else 20)
 
     def on_pairs(self, algo):
         pairs = [{"prompt": f"{number}=", "chosen": "aei", "rejected": "bcd"} for number in range(20)]
@@ -280,7 +281,7 @@ class Checks:
 
     def tf32(self):
         """In a process of its own, because this one has switched TF32 off."""
-        if not (self.gpu and hardware.fast_at_bf16(self.device)):
+        if not hardware.fast_at_bf16(self.device):
             raise SkipTest("only a card with bf16 has it")
         out = self.scratch / "tf32"
         with mock.patch.dict(os.environ):
@@ -298,9 +299,12 @@ class Checks:
         assert policy.device == self.device and policy.generate(prompts, **settings) == expected
         return "the same greedy text as on the CPU"
 
+    def needs_a_real_card(self):
+        if not self.real:
+            raise SkipTest("it needs a real card")
+
     def default_run(self):
-        if not self.gpu:
-            raise SkipTest("make test-slow checks that on a CPU")
+        self.needs_a_real_card()
         out = self.scratch / "default"
         said = run(sys.executable, "train.py", "--algo", "grpo", "--out", out, timeout=900)
         assert "not usable here" not in said.stderr and "1 x cuda" in said.stdout, said
@@ -309,7 +313,8 @@ class Checks:
         return f"held-out accuracy from {first:.1%} to {last:.1%}"
 
     def sharded(self, name, offload, lora_rank=0):
-        ranks = min(torch.cuda.device_count(), 8) if self.gpu else 2
+        self.needs_a_real_card()
+        ranks = min(torch.cuda.device_count(), 8)
         settings = self.settings(algo="ppo", steps=2, adam_eps=1e-5, lr=1e-5, lora_rank=lora_rank)
         alone = metrics(train(out=self.scratch / f"{name}-alone", **settings))
         memory = dict.fromkeys(["offload_optimizer", "offload_reference", "activation_checkpointing"], offload)
@@ -348,12 +353,12 @@ def outcome(title, check):
     return f"{title:48}{verdict:8}{time.perf_counter() - began:4.0f} s  {words}", details
 
 
-def outcome_in_a_worker(title, device_name):
+def outcome_in_a_worker(title):
     os.environ["OMP_NUM_THREADS"] = "2"
     torch.set_num_threads(2)
     chunked_logits.CHUNK_LOGITS = 0  # so that small models use the kernels too
     with tempfile.TemporaryDirectory() as scratch:
-        return outcome(title, dict(Checks(device_name, Path(scratch)).all())[title])
+        return outcome(title, dict(Checks(Path(scratch)).all())[title])
 
 
 def outcomes(checks, only):
@@ -361,30 +366,33 @@ def outcomes(checks, only):
     count = max(1, min(MOST_WORKERS, os.cpu_count() // 2))
     titles = [title for title, _ in checks.all() if only in title]
     with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as workers:
-        running = [workers.submit(outcome_in_a_worker, title, checks.device.type) for title in titles]
+        running = [workers.submit(outcome_in_a_worker, title) for title in titles]
         if not only:
             workers.submit(checks.speed.make_models)
         for done in as_completed(running):
             yield done.result()
     for title, benchmark in checks.benchmarks():
         if only in title:
-            yield outcome(title, benchmark)
+            yield outcome(title, benchmark if checks.real else functools.partial(without_figures, benchmark))
+
+
+def without_figures(benchmark):
+    benchmark()
+    return "it runs, but a simulated card has no speed to report"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", default="", help="run the checks whose titles hold this text")
     given = parser.parse_args()
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # float32 runs are compared closely, and TF32 would round them
-    if given.device == "cuda" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         sys.exit("torch finds no GPU here, so there is nothing to check.")
-    device = torch.device(given.device)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "a rehearsal on the CPU"
+    name, device = torch.cuda.get_device_name(), torch.device("cuda")
     print(f"{name}, torch {torch.__version__}, bf16 {'is' if hardware.fast_at_bf16(device) else 'is not'} native")
     any_failed = False
     with tempfile.TemporaryDirectory() as scratch:
-        for row, details in outcomes(Checks(given.device, Path(scratch)), given.only):
+        for row, details in outcomes(Checks(Path(scratch)), given.only):
             print(row + details, flush=True)
             any_failed |= bool(details)
     sys.exit("Some checks FAILED." if any_failed else 0)

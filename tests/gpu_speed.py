@@ -45,6 +45,11 @@ FOR_A_SMALL_CARD = {"lora_rank": 8, "activation_checkpointing": True}
 TRAIN = "import json, sys, nanorl; nanorl.train(nanorl.Config(**json.loads(sys.argv[1])))"
 
 
+def is_real_card():
+    """A simulated one gets toy sizes."""
+    return not torch.cuda.get_device_name().startswith("simulated")
+
+
 def recipe(name):
     """Its settings for a step. Its model, data and evaluation would need downloads."""
     table = tomllib.loads((ROOT / "nanorl" / "recipes" / f"{name}.toml").read_text(encoding="utf-8"))
@@ -60,17 +65,17 @@ def both_passes(forward, backward, logits):
 
 class Speed:
     def __init__(self, device, dtype, scratch):
-        self.device, self.gpu, self.dtype, self.scratch = device, device.type == "cuda", dtype, scratch
-        self.limit = LONGEST_RESPONSE if self.gpu else 3
-        self.is_small = self.gpu and hardware.capacity(device) < 70e9
+        self.device, self.real, self.dtype, self.scratch = device, is_real_card(), dtype, scratch
+        self.limit = LONGEST_RESPONSE if self.real else 3
+        self.is_small = self.real and hardware.capacity(device) < 70e9
         # On a large card, one GPU's share of the gsm8k-llama-1b recipe.
-        self.prompts = 1 if not self.gpu else 32 if self.is_small else 128
+        self.prompts = 1 if not self.real else 32 if self.is_small else 128
 
     def random_model(self, name, shape, eos_every):
         """It draws tokens nearly uniformly, and some of them are EOS tokens. So the lengths have a geometric tail."""
         if (self.scratch / name).exists():
             return self.scratch / name
-        shape = shape if self.gpu else {"vocab_size": 2000}
+        shape = shape if self.real else {"vocab_size": 2000}
         stop_ids = list(range(257, shape["vocab_size"], eos_every))
         return random_model(self.scratch / name, weight_std=0.02, **shape, eos_token_id=stop_ids)
 
@@ -86,10 +91,10 @@ class Speed:
         self.qwen()
 
     def kernels(self):
-        shape = (880, QWEN_VOCAB) if self.gpu else (2, 5000)  # a chunk
+        shape = (880, QWEN_VOCAB) if self.real else (2, 5000)  # a chunk
         logits = torch.randn(shape, device=self.device, dtype=self.dtype)
-        repeats, eager = 20 if self.gpu else 1, (chunked_logits.softmax_forward, chunked_logits.softmax_backward)
-        compiled = [torch.compile(twin, backend="inductor" if self.gpu else "aot_eager") for twin in eager]
+        repeats, eager = 20 if self.real else 1, (chunked_logits.softmax_forward, chunked_logits.softmax_backward)
+        compiled = [torch.compile(twin, backend="inductor" if self.real else "aot_eager") for twin in eager]
         ways = {"Triton": chunked_logits.fused_or(*eager, self.device), "eager": eager, "compiled": compiled}
         assert ways["Triton"] != eager
 
@@ -111,7 +116,7 @@ class Speed:
         return self.median_step(self.llama(), recipe("gsm8k-llama-1b") | {"prompts_per_step": self.prompts}, steps=3)
 
     def median_step(self, model, settings, steps):
-        if not self.gpu:
+        if not self.real:
             settings, steps = settings | {"prompts_per_step": 1, "group_size": 2, "mini_batches": 1}, 1
             settings["max_new_tokens"] = self.limit
         rows, with_logs = self.timed_steps(model, settings | (FOR_A_SMALL_CARD if self.is_small else {}), steps)
