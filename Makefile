@@ -34,6 +34,7 @@ gpu-check:
 
 # These two files mark what has been installed. torch comes first, so that it chooses triton's version.
 .venv/runtime: pyproject.toml
+	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit('nanorl needs Python 3.11 to 3.14. Name one, as in: make demo PYTHON=python3.14')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable .

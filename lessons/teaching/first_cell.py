@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import urllib.request
 from pathlib import Path
 
@@ -24,9 +25,12 @@ if "COURSE" not in globals():  # a second run of this cell changes nothing
     root = next(path for path in (copy, *copy.iterdir()) if (path / "train.py").is_file()).resolve()
 
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
-    # None of these asks for torch.
-    needed = "numpy safetensors tokenizers<1 matplotlib tqdm chardet>=7.2,<7.5 filelock huggingface_hub jinja2"
-    subprocess.run([*pip, *needed.split(), *["torch"] * (not importlib.util.find_spec("torch"))], check=True)
+    project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    needed = [each for each in project["dependencies"] if not each.startswith(("torch", "triton"))]
+    subprocess.run([*pip, *needed, *["torch"] * (not importlib.util.find_spec("torch"))], check=True)
+    # Colab imports an older chardet as it starts. Forget that one, so that the next import finds ours.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "chardet"]:
+        del sys.modules[name]
     if not importlib.util.find_spec("nanorl"):
         subprocess.run([*pip, "--no-deps", "--editable", root], check=True)
     os.chdir(COURSE := root)

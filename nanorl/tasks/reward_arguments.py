@@ -1,10 +1,11 @@
 """What a reward function is called with: our values, the columns of the data, and its own copy of each."""
 
 import copy
-import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
+
+from nanorl.support.signatures import signature
 
 # What every reward function may ask for, besides the columns of the data.
 ARGUMENTS = (
@@ -37,17 +38,17 @@ class Arguments:
 
 def needs_our_completions(function: Callable[..., Any]) -> bool:
     """Given a column in their place, it would score the data and not the model."""
-    return not inspect.signature(function).parameters.keys() & {"transcript", "last_turn"}
+    return not signature(function).parameters.keys() & {"transcript", "last_turn"}
 
 
 def required(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature(function).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
 def taken(function: Callable[..., Any], names: Collection[str]) -> list[str]:
     """Those of `names` that it can be called with."""
-    parameters = inspect.signature(function).parameters
+    parameters = signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return [name for name in names if takes_all or name in parameters]
 

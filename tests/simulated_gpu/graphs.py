@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tests.simulated_gpu.card import Allocation, Pool, spoil, tensors_in, unwatched
+from tests.simulated_gpu.card import Allocation, Card, Pool, spoil, tensors_in, unwatched
 
 
 @dataclass
@@ -23,8 +23,9 @@ class Pointer:
 
 
 class Graph:
-    def __init__(self, card):
-        self.card = card
+    card: Card  # a subclass for each card sets it
+
+    def __init__(self):
         self.pool = None
         self.operations = []
         self.launches = 0

@@ -67,7 +67,7 @@ def _answers(card):
         "max_memory_allocated": lambda device=None: card.peak,
         "memory_snapshot": lambda: [{"segment_pool_id": handle} for handle in card.pools],
         "synchronize": lambda device=None: card.wait("synchronize"),
-        "CUDAGraph": lambda: graphs.Graph(card),
+        "CUDAGraph": type("CUDAGraph", (graphs.Graph,), {"card": card}),
         "graph": graphs.capture,
         "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: card.thread.graph is not None,
