@@ -1,5 +1,6 @@
 """Compiles every kernel to cubins, with no GPU. It needs its own process, in which Triton is not interpreting."""
 
+import importlib
 import itertools
 import subprocess
 import tempfile
@@ -56,7 +57,17 @@ def spilled_bytes(result):
     return int(usage.partition("STACK:")[2].split()[0])
 
 
+def every_kernel():
+    """Those that Python launches. Other functions of Triton are compiled as parts of these."""
+    for path in Path(draw.__file__).parent.glob("*.py"):
+        for name, value in vars(importlib.import_module(f"nanorl.kernels.{path.stem}")).items():
+            if isinstance(value, triton.JITFunction) and f"{name}[" in path.read_text(encoding="utf-8"):
+                yield value
+
+
 if __name__ == "__main__":
+    missing = set(every_kernel()) - {kernel for kernel, *_ in KERNELS}
+    assert not missing, f"add these to KERNELS: {missing}"
     for (kernel, *given), capability in itertools.product(KERNELS, (75, 80, 86, 90)):
         for dtype in ("*fp32", "*fp16" if capability == 75 else "*bf16"):  # what --dtype auto may choose there
             result = compiled(kernel, *given, dtype, capability)

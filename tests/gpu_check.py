@@ -354,8 +354,9 @@ def outcome(title, check):
 
 
 def outcome_in_a_worker(title):
-    os.environ["OMP_NUM_THREADS"] = "2"
-    torch.set_num_threads(2)
+    threads = 2 if is_real_card() else 1
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
     chunked_logits.CHUNK_LOGITS = 0  # so that small models use the kernels too
     with tempfile.TemporaryDirectory() as scratch:
         return outcome(title, dict(Checks(Path(scratch)).all())[title])

@@ -91,6 +91,10 @@ class Card:
                 return whole[(address - allocation.address) // dtype.itemsize :]
         raise self.error("an illegal memory access: a kernel was given the address of freed memory")
 
+    def before_writing(self, tensors):
+        if self.thread.graph:
+            self.thread.graph.save(tensors)
+
     def launch(self, function, args, kwargs, results=(), is_kernel=True):
         """Note that `function` has run on the card, and has allocated its `results`."""
         if self.thread.graph:

@@ -50,7 +50,8 @@ def table(card, folder, layers=LAYERS):
 
     def trainer(micro_batches):
         """With two epochs, the old log-probs need a pass without gradients."""
-        hp = Hyperparameters(group_size=GROUP, epochs=2, micro_batch_tokens=int(batch.length.sum()) // micro_batches)
+        tokens = int(batch.length.sum()) // micro_batches
+        hp = Hyperparameters(group_size=GROUP, epochs=2, mini_batches=1, micro_batch_tokens=tokens)
         return Trainer(BUILT_IN["grpo"], hp, learner)
 
     batch = Rollouts.of(sample(STEPS), device)

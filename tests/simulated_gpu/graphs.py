@@ -29,6 +29,23 @@ class Graph:
         self.pool = None
         self.operations = []
         self.launches = 0
+        self.saved = {}  # while it is captured: what memory held before an operation wrote to it
+
+    def save(self, tensors):
+        for allocation in filter(None, map(self.card.allocation, tensors)):
+            if allocation not in self.saved:
+                self.saved[allocation] = allocation.storage().clone()
+
+    def undo(self):
+        """A real capture computes nothing. So its inputs stay as they were, and its outputs hold no result yet."""
+        while self.saved:
+            allocation, content = self.saved.popitem()
+            if allocation.storage() is not None:
+                allocation.storage().copy_(content)
+        for *_, places in self.operations:
+            for place in places:
+                if place.allocation.pool and place.allocation.storage() is not None:
+                    spoil(place.into(place.allocation.storage()))
 
     def record(self, function, args, kwargs, results, is_kernel):
         self.operations.append((function, *_replaced((args, kwargs, results), Tensor, self._pointer)))
@@ -71,11 +88,8 @@ def capture(graph, pool=None, **options):
         yield
     finally:
         card.thread.graph = None
-    with unwatched():  # a real capture computes nothing, so its outputs mean nothing until a replay
-        for *_, places in graph.operations:
-            for place in places:
-                if place.allocation.pool and place.allocation.storage() is not None:
-                    spoil(place.into(place.allocation.storage()))
+        with unwatched():
+            graph.undo()
 
 
 def _replaced(value, kind, replace):

@@ -31,6 +31,7 @@ def launching_on(card, interpret):
         # The decode kernel finds the cache through bare addresses, and nothing but this would notice a stale one.
         addresses = arguments["addresses"].tolist() if "addresses" in arguments else []
         cache = [card.at_address(address, arguments["q"].dtype) for address in addresses]
+        card.before_writing(tensors_in([*arguments.values(), cache]))
         stand_in = STAND_INS.get(f"{kernel.fn.__module__.removeprefix('nanorl.kernels.')}.{kernel.__name__}")
         if interpret or not stand_in:
             in_interpreter(kernel, grid=grid, warmup=False, **arguments)

@@ -120,7 +120,7 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            if _is_composite(op):  # in inference mode, such as `linear` arrives whole
+            if _is_composite(op):  # in inference mode, an operation such as `linear` arrives whole
                 with self:
                     return op._op_dk(COMPOSITE, *args, **kwargs)
             if op.is_view or op.namespace != "aten":
@@ -141,6 +141,8 @@ class Operations(TorchDispatchMode):
             return op(*args, **kwargs)
 
         function = products.on_the_card(op, card)
+        if op._schema.is_mutable:
+            card.before_writing(given)
         result = function(*args, **kwargs)
         if not op._schema.is_mutable:
             for tensor in tensors_in([result]):

@@ -11,6 +11,7 @@ from tests.simulated_gpu import kernels  # before torch._dynamo, which would imp
 # isort: split
 import torch
 import torch._dynamo  # an optimizer imports it, and as it loads it must not find a card
+from torch.utils import checkpoint
 
 from nanorl.engine import self_check
 from tests.simulated_gpu import graphs
@@ -45,6 +46,8 @@ def installed(card, interpret):
         ),
         mock.patch.object(threading.Thread, "run", watched_thread),
         mock.patch.object(torch.autograd, "_engine_run_backward", watched_backward),
+        # Checkpointing notes devices inside a call, where all are the CPU, and compares them outside it.
+        mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda x: {"shape": x.shape}),
         kernels.launching_on(card, interpret),
         watching(),
     ):

@@ -83,11 +83,11 @@ def test_launches_and_bytes_are_counted_but_not_for_views_or_for_the_host(card):
 def test_a_graph_computes_only_in_a_replay_and_holds_its_memory(card):
     x, graph, factor = torch.ones(1024, device="cuda"), torch.cuda.CUDAGraph(), torch.tensor(2.0)
     with torch.cuda.graph(graph):
-        y = (x * factor).sum()
-    assert y.isnan()
+        y = (x.add_(1) * factor).sum()
+    assert y.isnan() and x.sum() == 1024
     x.fill_(3), factor.fill_(100)
     graph.replay()
-    assert y == 6 * 1024 and card.counts["launches in graphs"] == 2
+    assert y == 8 * 1024 and card.counts["launches in graphs"] == 3
     del x, y
     assert card.used == 4096 + 512
     del graph
