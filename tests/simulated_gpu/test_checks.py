@@ -16,6 +16,14 @@ from tests.support import ROOT, run
 
 pytestmark = pytest.mark.simulated_gpu
 PACKAGES = "torch triton numpy safetensors tokenizers jinja2 matplotlib tqdm filelock huggingface_hub"
+ON_THE_CARD = """
+import atexit, contextlib
+from tests.simulated_gpu import simulated_card
+
+stack = contextlib.ExitStack()
+stack.enter_context(simulated_card("H100"))
+atexit.register(stack.close)
+"""
 
 
 def passed(checks, pattern):
@@ -95,6 +103,5 @@ def site_packages(folder):
 
 def start_every_process_on_the_card(folder):
     """As Python starts, it adds the folders in a .pth file to its path, and runs the file's imports."""
-    program = "from tests.simulated_gpu import simulated_card\ncard = simulated_card('H100')\ncard.__enter__()\n"
-    (site_packages(folder) / "on_the_card.py").write_text(program)
+    (site_packages(folder) / "on_the_card.py").write_text(ON_THE_CARD)
     (site_packages(folder) / "on_the_card.pth").write_text(f"{ROOT}\nimport on_the_card\n")

@@ -12,16 +12,9 @@ from nanorl.engine import decode_attention, decoder, graphs, paged_cache
 from nanorl.pretrained import Pretrained
 from nanorl.sampler import generate
 from tests import gpu_check
-from tests.simulated_gpu import simulated_card
 from tests.simulated_gpu.graphs import Graph
 
 pytestmark = pytest.mark.simulated_gpu
-
-
-@pytest.fixture
-def card():
-    with simulated_card("H100") as card:
-        yield card
 
 
 @pytest.fixture

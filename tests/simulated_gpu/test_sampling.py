@@ -10,17 +10,11 @@ import torch
 from nanorl import Sampling, play
 from nanorl.engine import attention, graphs, paged_cache, self_check
 from nanorl.pretrained import Pretrained
-from tests.simulated_gpu import counts, simulated_card
+from tests.simulated_gpu import counts
 from tests.simulated_gpu.graphs import Graph
 from tests.test_engine import Chatty, assert_same, sample
 
 pytestmark = pytest.mark.simulated_gpu
-
-
-@pytest.fixture
-def card():
-    with simulated_card("H100") as card:
-        yield card
 
 
 @pytest.fixture
@@ -89,7 +83,6 @@ def test_a_pass_that_reads_observations_copies_a_bounded_number_of_keys(on_both,
 def test_the_counts_of_launches_and_waits_do_not_grow(card, tmp_path):
     """The limits are a little above what `python -m tests.simulated_gpu.counts` finds, for two layers."""
     decode, forward, backward = counts.table(card, tmp_path, layers=2).values()
-    print(decode, forward, backward)
-    assert 0 < decode[0] <= 45 and decode[1] <= 20 and decode[2] <= 0.5  # results are read once for many tokens
-    assert 0 < forward[1] <= 190 and forward[2] <= 14
-    assert forward[1] < backward[1] <= 400 and backward[2] <= 15
+    assert 0 < decode[0] <= 40 and decode[1] <= 15 and decode[2] <= 0.5  # results are read once for many tokens
+    assert 0 < forward[1] <= 130 and forward[2] <= 13
+    assert forward[1] < backward[1] <= 285 and backward[2] <= 14
