@@ -2,11 +2,10 @@
 
 Each model has a few layers of its real size, with random weights. Its vocabulary is cut by as much as its layers are,
 so that the output matrix has its real share of the work. The update is the forward and backward pass of the sampled
-tokens' log-probs. The optimizer is left out, since it would be the same on both sides.
+tokens' log-probs. The optimizer is left out, since it would be the same on both sides. It needs about 16 GB of RAM.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from nanorl import Episode, Rollouts, generate, token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.run import hardware
 
-PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 64, 48
+PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS = 4, 8, 64, 64
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3.5-0.8B, 4 of 24 layers": {
         "model_type": "qwen3_5_text",
@@ -81,7 +80,7 @@ def seconds(work: Work) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each side; the median counts")
+    parser.add_argument("--rounds", type=int, default=2, help="turns for each side; the fastest counts")
     parser.add_argument("--json", action="store_true", help="end with one JSON object")
     given, speedups = parser.parse_args(), {}
     hardware.reuse_freed_memory()  # for both sides
@@ -91,7 +90,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for phase, works in sides(config, folder).items():
                 rounds = [[seconds(work) for work in works] for _ in range(given.rounds)]
-                mine, peer = map(statistics.median, zip(*rounds, strict=True))
+                mine, peer = map(min, zip(*rounds, strict=True))
                 speedups[f"{name}, {phase}"] = peer / mine
                 print(f"| {name} | {phase} | {mine:.1f} s | {peer:.1f} s | {peer / mine:.2f} |", flush=True)
     work = f"{PROMPTS} prompts of {PROMPT_TOKENS} tokens, each with {GROUP} completions of {NEW_TOKENS}"

@@ -122,6 +122,6 @@ class Turns(Env):
 def episodes_of_many_lengths(net, slow=False, **settings):
     """Some prompts and some completions are longer than a window, a page and a recurrence's chunk."""
     prompts = [Random(length).choices(range(257), k=length) for length in (70, 1, 9)]
-    turns = [[[1], [5, 19, 4, 2], [8]], [[3, 3], [66]], [[2, 1], [21, 14], [1], [7, 8]]]
+    turns = [[[1], [5, 19, 4, 2], [8]], [[3, 3], [66], [1]], [[2, 1], [21, 14], [7, 8]]]
     groups = [[Turns(prompt, lengths, slow) for lengths in group] for prompt, group in zip(prompts, turns, strict=True)]
     return play(net, groups, range(3), Sampling(max_new_tokens=70, **settings))

@@ -58,6 +58,7 @@ def test_games_are_the_same_with_a_full_cache_and_with_slow_environments(kind, f
     assert released.call_count > len(expected)  # some row had to give its pages back
 
 
+@pytest.mark.integration  # four runs for each family
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_reward_model_becomes_a_critic_and_a_run_resumes_exactly(kind, folders, tmp_path):
     pairs = write_rows(
@@ -177,11 +178,8 @@ def test_the_costs_that_are_read_off_the_model_are_near_the_measured_ones(kind, 
         kept.pop(parameter.data_ptr(), None)
     measured = sum(x.untyped_storage().nbytes() for x in kept.values())
     flops = counter.get_total_flops() - 2 * 256 * net.arch.width * net.arch.vocab
-    print(
-        kind,
-        256 * sum(costs.activations(net.arch, 2)) / measured,
-        costs.block_flops(net.arch, torch.arange(128).repeat(2)) / flops,
-    )
+    assert 256 * sum(costs.activations(net.arch, 2)) == pytest.approx(measured, rel=0.25)
+    assert costs.block_flops(net.arch, torch.arange(128).repeat(2)) == pytest.approx(flops, rel=0.15)
 
 
 def test_the_states_of_qwen3_5_count_in_the_memory_estimate():

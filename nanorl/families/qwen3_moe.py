@@ -68,7 +68,7 @@ class Qwen3MoE(Qwen3):
 
     @classmethod
     def read(cls, config: Config) -> dict[str, Any]:
-        experts = config.get("num_experts", config.get("num_local_experts", 128))
+        experts = config["num_experts"] if "num_experts" in config else config.get("num_local_experts", 128)
         every, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
         layers = range(config["num_hidden_layers"])
         return super().read(config | {"max_window_layers": 0}) | {

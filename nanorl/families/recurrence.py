@@ -58,7 +58,8 @@ class ShortConvolution(Recurrence):
         (x,), (earlier, features) = inputs, self.state_shape  # x: [rows, 1, time, features]
         joined = torch.cat([state, x[:, 0]], dim=1)  # [rows, earlier + time, features]
         taps = precise(self.weight[:, 0].T).contiguous()
-        y = sum(tap * joined[:, j : j + x.shape[2]] for j, tap in enumerate(taps))
-        y = y if self.bias is None else y + self.bias
+        y = joined.new_zeros(()) if self.bias is None else precise(self.bias)
+        for j, tap in enumerate(taps):
+            y = torch.addcmul(y, tap, joined[:, j : j + x.shape[2]])
         last = length[:, None, None] + torch.arange(earlier, device=x.device)[:, None]
         return y[:, None].to(x.dtype), joined.gather(1, last.expand(-1, -1, features))

@@ -13,8 +13,8 @@ from nanorl.support.console import UserError
 
 def architecture(config: Config) -> Family:
     """Read a config.json. Whatever we would compute differently is refused by name."""
-    has_vision, config = config.get("model_type") in TEXT_PARTS, text_config(config)
-    kind = config.get("model_type")
+    has_vision, config = str(config.get("model_type")) in TEXT_PARTS, text_config(config)
+    kind = str(config.get("model_type"))
     if kind not in FAMILIES:
         known = ", ".join(sorted([*FAMILIES, *TEXT_PARTS]))
         raise UserError(f"the architecture {kind!r} is not supported. Use a model whose model_type is one of {known}.")
@@ -31,7 +31,7 @@ def architecture(config: Config) -> Family:
 
 def text_config(config: Config) -> Config:
     """Of the text model alone. That is what we read, and what we export, of a model with a vision tower."""
-    if config.get("model_type") not in TEXT_PARTS:
+    if str(config.get("model_type")) not in TEXT_PARTS:
         return config
     kind = TEXT_PARTS[config["model_type"]]
     outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
@@ -45,7 +45,7 @@ def _is_classifier(config: Config) -> bool:
 
 def as_classifier(config: Config) -> Config:
     """The config of this model's body under a scalar head, as transformers knows it."""
-    family = FAMILIES[TEXT_PARTS.get(config["model_type"], config["model_type"])]
+    family = FAMILIES[TEXT_PARTS.get(config["model_type"]) or config["model_type"]]
     return config | {
         "architectures": [family.their_classifier or family.their_class.replace("CausalLM", "SequenceClassification")],
         "id2label": {"0": "reward"},

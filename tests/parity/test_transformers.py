@@ -138,15 +138,14 @@ def test_the_old_layout_of_rope_settings_means_the_same(name, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"rope_scaling": {"type": "linear", "factor": 4}}, "linear"),
+        ({"model_type": "phi3"}, "phi3"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
-        ({"layer_types": None, "use_sliding_window": True, "max_window_layers": 1}, "sliding window"),
         ({"hidden_act": "relu"}, "relu"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"intermediate_size": 48}, "do not fit"),
-        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "lack model.layers.2"),
     ],
 )
 def test_what_we_would_compute_differently_is_refused_by_name(change, named, tmp_path):
