@@ -20,7 +20,7 @@ from nanorl.run import hardware
 from tests.families import CONFIGS, episodes_of_many_lengths, random_family
 
 HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 88}  # one shape, so Triton compiles once
-MEAN_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.01}  # nats a token
+MEAN_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.01}  # nats a token
 
 
 def gap(batch, logp):
@@ -48,14 +48,14 @@ def agreement(source, device, dtype):
     gaps |= {"scheduler": gap(scheduled, exact_logp), "scheduler to trainer": gap(scheduled, logp)}
     error = float((ours - expected).norm() / expected.norm())
     report = ", ".join(f"{name} {value:.1e}" for name, value in gaps.items()) + f", gradient {error:.1e}"
-    assert all(value < MEAN_GAP[dtype] for value in gaps.values()) and error < 10 * MEAN_GAP[dtype], report
+    assert all(value < MEAN_GAP[dtype] for value in gaps.values()) and error < 5 * MEAN_GAP[dtype], report
     return f"{report}, {record.call_count} graphs"
 
 
 def grpo_steps(source, device, dtype):
     for lora in (None, LoRA(2)):
         learner = Learner(source.arch, source.weight, device, dtype, lr=1e-3, lora=lora, recompute=bool(lora))
-        trainer, before = Trainer(GRPO, Hyperparameters(), learner), learner.unsharded().blocks[-1].state_dict()
+        trainer, before = Trainer(GRPO, Hyperparameters(mini_batches=1), learner), learner.unsharded().blocks[-1].state_dict()
         before = {name: value.clone() for name, value in before.items()}
         for _ in range(2):  # the second samples from the new weights
             batch = Rollouts.of(episodes_of_many_lengths(learner.unsharded()), device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl.families.family import EVERY_FAST_PATH, Config, Family, WindowedBlock
+from nanorl.families.family import EVERY_FAST_PATH, Config, Family, WindowedBlock, refusal
 from nanorl.model import Attend, Block
 
 
@@ -34,6 +34,8 @@ class SmolLM3(Family):
 
     @classmethod
     def read(cls, config: Config) -> dict[str, Any]:
+        if 0 < len(config.get("no_rope_layers") or []) < config["num_hidden_layers"]:
+            raise refusal(config, "fewer no_rope_layers than layers")
         rotates = tuple(_rotates(config, layer) for layer in range(config["num_hidden_layers"]))
         return super().read(config) | {"mlp_bias": config.get("mlp_bias", False), "rotates": rotates}
 
