@@ -1,6 +1,7 @@
 """Marking a class with the teacher's own graders: a spreadsheet, and a feedback file for each student."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ import nanorl
 from lessons import grading
 from lessons.teaching import roster, spreadsheet, submissions
 from nanorl import UserError
-from nanorl.support.console import printable, warn
+from nanorl.support.console import printable, say, warn
 
 POINTS = 10  # for each exercise, shared equally between its checks
 _START_SECONDS = 300  # for importing torch on a busy machine
@@ -68,16 +69,17 @@ def grade(
         for lesson in grading.lessons()
         for number, check in enumerate(grading.checks(lesson))
     ]
-    handed_in = list(submissions.read(source, {item.exercise for item in every_item}).values())
+    students = roster.read(roster_file) if roster_file else []
+    is_listed = functools.partial(roster.is_listed, students)
+    handed_in = list(submissions.read(source, {item.exercise for item in every_item}, is_listed).values())
     items = _chosen(every_item, lessons, exercises, handed_in)
     out_of = POINTS * len({item.column for item in items})
-    students = roster.read(roster_file) if roster_file else []
     if students:
         handed_in = roster.joined(students, handed_in)
         roster.for_import(students, [0.0] * len(students), out_of, sheet.stem)  # its errors come before the slow part
     seed = secrets.randbits(31) if seed is None else seed % 2**63
     names = ", ".join(dict.fromkeys(item.lesson.name for item in items))
-    print(f"Marking {len(handed_in)} submission(s) to {names}, with --seed {seed}")
+    say(f"Marking {len(handed_in)} submission(s) to {names}, with --seed {seed}")
 
     sheet.parent.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
@@ -99,10 +101,10 @@ def grade(
         late = "late" if work.late else ""
         table.append([work.name, *points.values(), totals[-1], letter.name, " | ".join(notes), work.id, late])
     spreadsheet.write(sheet, table)
-    print(f"The marks are in {sheet}, and the feedback in {feedback}")
+    say(f"The marks are in {sheet}, and the feedback in {feedback}")
     if students and (for_site := roster.for_import(students, totals, out_of, sheet.stem)):
-        spreadsheet.write(upload, for_site)
-        print(f"Your course site can import {upload}")
+        spreadsheet.write(upload, for_site, for_import=True)
+        say(f"Your course site can import {upload}")
 
 
 def _chosen(

@@ -1,5 +1,6 @@
 """The list of a class's students: Canvas's gradebook, Moodle's grading worksheet, or any table with a name column."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -46,6 +47,7 @@ def read(path: Path) -> list[Student]:
     return students
 
 
+@functools.cache
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
 
@@ -54,7 +56,12 @@ def _is_theirs(work: Submission, student: Student) -> bool:
     if work.id and student.id:
         return work.id == student.id
     last, _, first = student.name.partition(",")  # Canvas writes "Lovelace, Ada"
-    return _letters(work.name) in {_letters(student.name), _letters(first + last), _letters(student.id)} - {""}
+    name = work.name.rpartition("/")[2]  # without its section
+    return _letters(name) in {_letters(student.name), _letters(first + last), _letters(student.id)} - {""}
+
+
+def is_listed(students: list[Student], name: str) -> bool:
+    return any(_is_theirs(Submission([], [], name), student) for student in students)
 
 
 def joined(students: list[Student], handed_in: Iterable[Submission]) -> list[Submission]:

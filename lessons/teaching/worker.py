@@ -2,12 +2,23 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lessons import grading
+
+# Each stage of the students' trainer starts as the solution to the stage before it.
+_SOLUTIONS = re.compile(r"/lessons/(solutions/|\d\d_\w+/(__pycache__/)?build\.)")
+
+
+def refuse_solutions(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook. The teacher's own copy of the course is on the path too, and it has the solutions."""
+    if event == "open" and _SOLUTIONS.search(Path(str(arguments[0])).resolve().as_posix()):
+        raise PermissionError("the course's solutions earn nothing")
 
 
 def limit_resources(memory_gb: float) -> None:
@@ -26,6 +37,7 @@ def main() -> None:
     # The checks are loaded before any of the student's code, which can then no longer swap them for its own.
     checks = [(name, grading.checks(grading.COURSE / name)[number]) for name, number in job["checks"]]
     limit_resources(job["memory_gb"])
+    sys.addaudithook(refuse_solutions)
     with Path(job["results"]).open("w", encoding="utf-8", buffering=1) as results:
         print(job["token"], "ready", file=results)
         for name, check in checks:

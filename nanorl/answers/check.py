@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nanorl.answers import latex, prose
 from nanorl.answers.notation import OPEN, TEXT, Reading, bare, is_number, items, normalise, read, split
 
-_HASHES = re.compile(r"####(?!#* *(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # unless it is a Markdown heading
+_HASHES = re.compile(r"(?<!#)(?:####)++(?!#*+ *+(?:\d+\. +)?[^\W\d][^\n]{0,200}\n\s*\S)")  # but not a heading
 _MARKER = re.compile(rf"{_HASHES.pattern}|\banswer\**\s*:", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _PLACEHOLDER = re.compile(r"(?:[\s?_.]|\\_|\\square|\\[lc]?dots)+|<?(?:your )?(?:final )?answer(?: here)?>?", re.I)
@@ -21,6 +21,8 @@ _CHOICE = re.compile(  # a letter, alone or with its text after ")", ".", ":", a
 )
 _TOUCHING_UNIT = re.compile(r"^(-?[\d,.]*\d)(?=[mgL](?:/[a-z]+)?(?:\^\{[23]\})?$)")  # 48m^2, which may be algebra too
 _OTHER_CHOICE = re.compile(r"\b[A-J](?:\)|[.:]\s)|\bor\s+[A-J]\b|^(?:,\s*)?(?:and\s+)?[A-J]\b(?!\s+[a-z])")
+_LONGEST_RESPONSE = 1_000_000  # characters. A longer one has no answer.
+_LONGEST_LIST = 100  # items that are matched in any order, which compares each with each
 
 
 class _Box(NamedTuple):
@@ -74,13 +76,12 @@ def gold_of(solution: str) -> str:
     filled = [box for box in boxes if not _is_placeholder(box.content)]
     if not filled:
         return boxes[-1].content if boxes else gold
-    listed: list[str] = []
+    listed: dict[Fraction | str, str] = {}
     for box in reversed(filled):
-        if not any(_value(box.content) == _value(later) for later in listed):
-            listed.insert(0, box.content)
+        listed.setdefault(_value(box.content), box.content)
         if not _joins_a_list(box.before):
             break
-    return " and ".join(listed)
+    return " and ".join(reversed(listed.values()))
 
 
 def fault_of(gold: str) -> str | None:
@@ -108,7 +109,7 @@ def fault_of(gold: str) -> str | None:
 
 def _answers(response: str, gold: str) -> list[str]:
     """What it offers as its final answer, normalised: nothing, one thing, or several."""
-    answers = _as_written(response, gold)
+    answers = _as_written(response, gold) if len(response) <= _LONGEST_RESPONSE else []
     return [_TOUCHING_UNIT.sub(r"\1 ", answer) for answer in answers] if is_number(gold) else answers
 
 
@@ -234,7 +235,7 @@ def _equal_lists(answers: list[str], gold: str) -> bool:
     if gold.startswith("[") and gold.endswith("]") and len(given) > 2:  # two items could be an interval
         return _equal_tuples(f"[{', '.join(given)}]", gold)
     wanted = items(gold)
-    if len(wanted) == 1:
+    if not 1 < len(wanted) <= _LONGEST_LIST:
         return False
     if _is_joined_by_words(gold):  # a text may name one root twice
         is_wanted = all(any(_equal(item, each) for each in wanted) for item in given)

@@ -31,7 +31,7 @@ _SPELLINGS = [  # (a pattern, its one spelling), in this order
     (r"(?<!\\)\\[,;:! ]|[~\u00a0\u2009\u202f]|&(?=\s*=)|\\(?:begin|end)\{aligned\}", " "),
     (r"\\(?:q?quad|displaystyle|left|right|[bB]igg?[lr]?|rm|bf|therefore)(?![a-zA-Z])", " "),
     (r"\\(?:mathbf|boldsymbol)\s*\{([^{}]*)\}", r" \1"),
-    (r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*\{\s*([^{}]*)\}", rf"{TEXT}\1"),
+    (r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*\{\s*+([^{}]*)\}", rf"{TEXT}\1"),
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (rf"\\(frac|binom){_ARGUMENT}", r"\\\1{\2\3}"),
     (rf"(\\(?:frac|binom)\{{[^{{}}]*\}}){_ARGUMENT}", r"\1{\2\3}"),

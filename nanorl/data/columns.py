@@ -8,7 +8,7 @@ from nanorl.data import prompt_template
 from nanorl.data.cells import Row, lookup, plain_name
 from nanorl.data.messages import text_or_messages
 from nanorl.data.settings import TaskSettings
-from nanorl.support.console import UserError, brief, one_line, printable
+from nanorl.support.console import UserError, brief, one_line
 
 # For each role, the first of these names that the file has counts.
 _CONVERSATION = ("messages", "conversations")
@@ -219,7 +219,7 @@ def describe(columns: Columns, rows: Sequence[Row], source: str, settings: TaskS
         lines.append(
             "  The model does not see unused columns. --prompt-template can add them, and rewards can read them."
         )
-    return "\n".join(printable(one_line(line, 2000)) for line in lines)
+    return "\n".join(one_line(line, 2000) for line in lines)
 
 
 def _gaps(rows: Sequence[Row], name: str) -> str:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from nanorl.data.cells import parsed
+from nanorl.data.cells import parsed, size_of
 from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
 from nanorl.support.console import UserError, brief
 
@@ -25,7 +25,7 @@ def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
     """A cell of a prompt or completion column. JSON that is not a conversation stays text."""
     if cell is None or (isinstance(cell, str) and not cell.lstrip().startswith(("[", "{"))):
         return cell
-    value = parsed(cell)
+    value = parsed(cell, origin)
     items = value if isinstance(value, list) else [value]
     if isinstance(cell, list) or (items and all(map(_is_message, items))):
         return [_message(item, origin) for item in items or [None]]
@@ -38,7 +38,7 @@ def text_or_messages(cell: Any, origin: str) -> str | list[Message] | None:
 
 def history_in(cell: Any, origin: str) -> list[Message]:
     """Earlier turns: as messages, or as [question, answer] lists."""
-    turns = _list_in(cell)
+    turns = _list_in(cell, origin)
     if turns is not None and all(map(_is_message, turns)):
         return [_message(turn, origin) for turn in turns]
     if turns is None or not all(
@@ -53,8 +53,8 @@ def history_in(cell: Any, origin: str) -> list[Message]:
 
 def tools_in(cell: Any, origin: str) -> list[dict[str, Any]]:
     """JSON schemas, as chat templates take them: each has a `function`."""
-    listed, schemas = _list_in(cell), []
-    for tool in [cell] if listed is None else map(parsed, listed):
+    listed, schemas = _list_in(cell, origin), []
+    for tool in [cell] if listed is None else [parsed(each, origin) for each in listed]:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             raise UserError(
@@ -65,9 +65,9 @@ def tools_in(cell: Any, origin: str) -> list[dict[str, Any]]:
     return schemas
 
 
-def _list_in(cell: Any) -> list[Any] | None:
+def _list_in(cell: Any, origin: str) -> list[Any] | None:
     """A table holds a list as text. An empty cell is an empty list."""
-    value = parsed(cell, is_nested=True) or []
+    value = parsed(cell, origin, is_nested=True) or []
     return [value] if isinstance(value, dict) else value if isinstance(value, list) else None
 
 
@@ -77,8 +77,9 @@ def last_question(chat: list[Message]) -> int:
 
 
 def holds_prompt(chat: list[Message], prompt: Prompt) -> bool:
-    texts = [message["content"] for message in chat]
-    return all(any(message["content"].strip() in text for text in texts) for message in as_messages(prompt))
+    texts = {message["content"].strip() for message in chat}
+    asked = {message["content"].strip() for message in as_messages(prompt)}
+    return all(any(part in text for text in texts) for part in asked - texts)
 
 
 def after_prompt(prompt: Prompt, turns: list[Message]) -> list[Message]:
@@ -136,7 +137,7 @@ def _message(item: Any, origin: str) -> Message:
 
 def _tool_calls(cell: Any, origin: str) -> list[dict[str, Any]]:
     """As transformers takes them: each has a `function`, whose arguments are a dict and not JSON text."""
-    given = parsed(cell.strip()) if isinstance(cell, str) else cell
+    given = parsed(cell.strip(), origin) if isinstance(cell, str) else cell
     calls = []
     for call in given if isinstance(given, list) else [given]:
         function = call.get("function", call) if isinstance(call, dict) else None
@@ -144,8 +145,9 @@ def _tool_calls(cell: Any, origin: str) -> list[dict[str, Any]]:
             raise UserError(f'{origin}: a tool call must be like {{"name": ..., "arguments": ...}}, not {brief(call)}.')
         arguments = function.get("arguments", function.get("parameters", {}))
         if isinstance(arguments, str):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
+        size_of(arguments, origin)
         labels = call if "function" in call else {"type": "function"} | {key: call[key] for key in call.keys() & {"id"}}
         calls.append(labels | {"function": {"name": function["name"], "arguments": arguments}})
     return calls

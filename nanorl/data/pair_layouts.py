@@ -78,9 +78,7 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
 def _up_to_last_answer(side: Prompt) -> list[Message]:
     """What follows that, such as a tool's result, has nothing to train."""
     messages = [as_answer(side)] if isinstance(side, str) else side
-    while messages and messages[-1]["role"] != "assistant":
-        messages = messages[:-1]
-    return messages
+    return messages[: max((place for place, turn in enumerate(messages, 1) if turn["role"] == "assistant"), default=0)]
 
 
 def _parting(chosen: list[Message], rejected: list[Message]) -> int | None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nanorl.data.cells import size_of
 from nanorl.data.rows import SUFFIXES
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import Texts, path_text
@@ -61,9 +62,10 @@ def path_or_rows(name: str, value: Any) -> "Data":
 def as_row(item: Any, origin: str) -> dict[str, Any]:
     """A dict of columns. A string or a list of messages is a row with only a prompt."""
     if isinstance(item, str | list):
-        return {"prompt": item}
+        item = {"prompt": item}
     if not isinstance(item, Mapping) or not all(isinstance(column, str) for column in item):
         raise UserError(f'{origin} must be a prompt, or a dict like {{"prompt": ...}}, not {brief(item)}.')
+    size_of(dict(item), origin)
     return {column: _plain(value) for column, value in item.items()}
 
 

@@ -69,7 +69,8 @@ def _with_context(problem: Problem, columns: Columns, raw: bool) -> Problem:
     first = (history or as_messages(prompt))[0]
     if system and system in first["content"] and (raw or problem.raw or first["role"] == "system"):
         system = None
-    if all(message in as_messages(prompt)[:-1] for message in history):
+    earlier = iter(as_messages(prompt)[:-1])
+    if all(message in earlier for message in history):  # in this order
         history = []
     tools = tools_in(lookup(cells, columns.tools), origin)
     return replace(problem, system=system, tools=tools or None, history=history or None)
@@ -132,9 +133,7 @@ def _problem(cells: dict[str, Any], origin: str, columns: Columns) -> Problem:
 
 
 def _without_last_answer(chat: list[Message]) -> list[Message]:
-    while chat and chat[-1]["role"] == "assistant":
-        chat = chat[:-1]
-    return chat
+    return chat[: max((place for place, turn in enumerate(chat, 1) if turn["role"] != "assistant"), default=0)]
 
 
 def _last_answer(chat: list[Message]) -> str | None:

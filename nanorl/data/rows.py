@@ -1,23 +1,19 @@
 """From a file to rows: JSON Lines, JSON, CSV, TSV, plain text or parquet, each plain or gzipped."""
 
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from nanorl.data import tables
-from nanorl.data.cells import Row, plain_name
+from nanorl.data.cells import LONGEST_ROW, TOO_DEEP, Row, checked, plain_name
 from nanorl.data.settings import TaskSettings
-from nanorl.data.tables import LONGEST_ROW
 from nanorl.support.console import UserError
-from nanorl.support.text import decode
+from nanorl.support.text import check_size, decode, read_bytes
 
 Rows = Iterator[Row]
-DEEPEST = 32  # lists and objects inside each other
 SUFFIXES = (".jsonl", ".parquet", ".json", ".csv", ".tsv", ".txt")
 _NOT_DATA = {
     b"PK\x03\x04": "a workbook or a zip archive",
@@ -27,14 +23,17 @@ _NOT_DATA = {
     b"\xff\xff\xff\xff": "an Arrow file",
     b"version https://git-lfs": "a Git LFS pointer, and not the data itself",
 }
-_BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|#|//).*)*")  # commas, comments and Markdown's fences
+_BETWEEN_ROWS = re.compile(r"(?:[\s,]+|(?:```|#|//).*)*+")  # commas, comments and Markdown's fences
 
 
 def read_rows(
     path: Path, known: Collection[str], named: Collection[str] = (), settings: TaskSettings | None = None
 ) -> Rows:
     """A table's header is found by the `known` column names, and by those that the user has `named`."""
-    name, content, settings = path.name, _content(path), settings or TaskSettings()
+    name, content, settings = path.name, read_bytes(path), settings or TaskSettings()
+    for start, kind in _NOT_DATA.items():
+        if content.startswith(start):
+            raise UserError(f"{name} is {kind}. Give the rows as CSV, JSON Lines or parquet.")
     if content.startswith(b"PAR1"):
         return _parquet(content, name)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
@@ -52,21 +51,6 @@ def read_rows(
     if suffix in (".txt", ".text"):
         return _plain_lines(lines, name)
     raise UserError(f"cannot tell what {name} holds. End its name with one of {', '.join(SUFFIXES)}.")
-
-
-def _content(path: Path) -> bytes:
-    try:
-        content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path.name} is damaged or cut off ({error}). Copy or download it again.") from None
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    for start, kind in _NOT_DATA.items():
-        if content.startswith(start):
-            raise UserError(f"{path.name} is {kind}. Give the rows as CSV, JSON Lines or parquet.")
-    return content
 
 
 def _check_lines(lines: list[str], name: str, is_one_list: bool) -> None:
@@ -90,7 +74,7 @@ def _json(text: str, name: str, known: Collection[str]) -> Rows:
     if inner:
         rows = [(f"{name} row {number}", row) for number, row in enumerate(inner, 1)]
     for origin, row in rows:
-        yield origin, _checked(row, origin)
+        yield origin, checked(row, origin)
 
 
 def _objects(text: str, name: str) -> Rows:
@@ -127,7 +111,7 @@ def _decode_row(decoder: json.JSONDecoder, text: str, place: int, origin: str) -
         if re.search(r"\\u[dD]", text[place:end]):
             json.dumps(row, ensure_ascii=False).encode()  # half of a surrogate pair cannot be tokenized
     except RecursionError:
-        raise UserError(f"{origin} is nested more than {DEEPEST} deep.") from None
+        raise UserError(f"{origin} {TOO_DEEP}") from None
     except ValueError as error:
         raise UserError(f"{origin} is not valid JSON ({error}).") from None
     return row, end
@@ -136,40 +120,45 @@ def _decode_row(decoder: json.JSONDecoder, text: str, place: int, origin: str) -
 def _unwrapped(whole: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
     """The rows of a file that is one object: {"data": [rows]}, or pandas' {column: {index: value}}."""
     if all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in whole.values()):
-        return [{name: column.get(i) for name, column in whole.items()} for i in next(iter(whole.values()), {})]
+        by_index: dict[str, dict[str, Any]] = {}
+        for name, column in whole.items():
+            for index, cell in column.items():
+                by_index.setdefault(index, {})[name] = cell
+        return list(by_index.values())
     lists = [value for value in whole.values() if isinstance(value, list) and value]
     lists = [value for value in lists if all(isinstance(row, dict) for row in value)]
     is_a_row = any(plain_name(name) in known for name in whole)
     return lists[0] if len(lists) == 1 and not is_a_row else []
 
 
-def _checked(row: dict[str, Any], origin: str) -> dict[str, Any]:
-    if _size(row, origin) > LONGEST_ROW:
-        raise UserError(f"{origin} is over the limit of {LONGEST_ROW:,} characters. Remove or split it.")
-    return row
-
-
-def _size(value: Any, origin: str, depth: int = 0) -> int:
-    if isinstance(value, str | bytes):
-        return len(value)
-    if not isinstance(value, list | dict):
-        return 1
-    if depth == DEEPEST:
-        raise UserError(f"{origin} is nested more than {DEEPEST} deep.")
-    items = value.values() if isinstance(value, dict) else value
-    return 1 + sum(_size(item, origin, depth + 1) for item in items)
-
-
 def _parquet(content: bytes, name: str) -> Rows:
+    """It stores a repeated value only once, so it is measured both as it is stored and as it would be written out."""
     try:
-        import pyarrow
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"{name} is parquet, which needs pyarrow: pip install pyarrow") from None
     try:
-        batches = pyarrow.parquet.ParquetFile(io.BytesIO(content)).iter_batches(1024)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+        check_size(sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks), name)
+        indexed = pyarrow.parquet.ParquetFile(io.BytesIO(content), read_dictionary=range(len(file.schema)))
+        columns = (column for number in range(len(groups)) for column in indexed.read_row_group(number).columns)
+        check_size(sum(_written_out(array) for column in columns for array in column.chunks), name)
+
+        for number, row in enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1):
             row = {column: None if value != value else value for column, value in row.items()}  # pandas' NaN
-            yield f"{name} row {number}", _checked(row, f"{name} row {number}")
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            yield f"{name} row {number}", checked(row, f"{name} row {number}")
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"{name} is damaged or cut off ({error}). Copy or download it again.") from None
+
+
+def _written_out(array: Any) -> int:
+    """The bytes of an Arrow array, if each index into its dictionary of texts were replaced by the text."""
+    from pyarrow import StructArray, compute
+
+    if hasattr(array, "dictionary"):
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    if isinstance(array, StructArray):
+        return sum(map(_written_out, array.flatten()))
+    return _written_out(array.values) if hasattr(array, "values") else array.nbytes

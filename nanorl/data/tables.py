@@ -2,13 +2,13 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 
-from nanorl.data.cells import Row, plain_name
+from nanorl.data.cells import LONGEST_ROW, Row, checked, plain_name
 from nanorl.data.settings import TaskSettings
 from nanorl.support.console import UserError, brief, warn
 
-LONGEST_ROW = 1_000_000  # characters
 _MOST_TITLE_LINES = 20
 
 
@@ -25,8 +25,8 @@ def read_table(
         stripped = [cell.strip() for cell in cells]
         if not header:
             header = stripped
-            for column in header:
-                if column and header.count(column) > 1:
+            for column, count in Counter(header).items():
+                if column and count > 1:
                     raise UserError(f"{origin} has two columns named {column!r}. Rename one.")
         elif any(stripped[len(header) :]):
             raise UserError(
@@ -36,8 +36,10 @@ def read_table(
             if delimiter == ";":
                 cells = [_with_decimal_point(cell, origin) for cell in cells]
             last_origin, last = origin, " ".join(stripped).strip()
-            named_cells = zip(header, cells, strict=False)
-            yield origin, {column: cell if cell.strip() else None for column, cell in named_cells if column}
+            row = {
+                column: cell if cell.strip() else None for column, cell in zip(header, cells, strict=False) if column
+            }
+            yield origin, checked(row, origin)
     if re.fullmatch(r"(?i)(grand )?(totals?|sum):?( [-\d\s.,%$€£]+)?", last):
         message = f"{last_origin} looks like a spreadsheet's total: {brief(last)}. Remove that line."
         settings.refuse("total-row", message, "If it is a row like the others")

@@ -10,15 +10,15 @@ from typing import Any
 from nanorl.report import glossary
 
 Record = dict[str, float]
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?(?![\d.]|e[-+]?$)|nan\b|inf(?:inity)?\b)"
+_NUMBER = r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?(?![\d.]|e[-+]?$)|nan\b|inf(?:inity)?\b)"
 _VALUE = rf"(?:(?:np|numpy)\.\w+\(|tensor\()?(?i:({_NUMBER}))\)?"
 _COLOUR = re.compile(r"(?:\x1b|\^\[)\n?\[[\d;?\n]*[A-Za-z]")
 _VERL_START = re.compile(r"(?<![\w/])step:(\d+)(?= - ?[A-Za-z]| -\s*$|\s*$)")
 _VERL_PAIR = re.compile(rf"\s*-\s*([A-Za-z][^:]*?):\s*(?:{_VALUE}|(?:None|True|False|\[[^\]]*\])(?= -|$))")
-_VERL_UNFINISHED = re.compile(r"\s*(-\s*([A-Za-z][^:]*(:\s*([a-z.]*\d*\(?)?[-+]?[\d.]*(e[-+]?\d*|na?|in?)?)?)?)?")
+_VERL_UNFINISHED = re.compile(r"\s*(-\s*([A-Za-z][^:]*(:\s*([a-z.]*+\d*+\(?)?[-+]?[\d.]*(e[-+]?\d*|na?|in?)?)?)?)?")
 _DICT_PAIR = re.compile(rf"""['"]([^'"]+)['"]\s*:\s*(?:['"]?{_VALUE}['"]?\s*[,}}]|(?:null|None)\b)""")
 _WANDB_LINE = re.compile(rf"wandb:\s+([^\s:]+|[\w-]+/[^:]*?\S)\s+{_VALUE}\s*$")
-_EPOCH_LINE = re.compile(rf"ppo_epoch_idx\s*(\d+)((?:\s*(?!ppo_epoch_idx)[a-z_]+\s*(?i:{_NUMBER}))+)")
+_EPOCH_LINE = re.compile(rf"ppo_epoch_idx\s*(\d{1, 9})((?:\s*(?!ppo_epoch_idx)[a-z_]+\s*(?i:{_NUMBER}))+)")
 
 
 def records(text: str) -> list[Record]:
@@ -49,7 +49,11 @@ def _json_document(text: str) -> Iterator[Record]:
 
 
 def _numbers_of(row: dict[str, Any]) -> Record:
-    texts = {name: "nan" if value is None else str(value) for name, value in row.items()}
+    texts = {
+        name: "nan" if value is None else str(value)
+        for name, value in row.items()
+        if not isinstance(value, list | dict)
+    }
     return {name: float(text) for name, text in texts.items() if re.fullmatch(_NUMBER, text, re.IGNORECASE)}
 
 
@@ -91,7 +95,8 @@ def _verl(text: str) -> Iterator[Record]:
         lone_number = line.strip().isdigit() and not wrap <= width < 500  # a line that is cut in a number is full
         if start or (goes_on and not lone_number) or len(pairs) > 1:
             record |= {pair[1].strip(): float(pair[2]) for pair in pairs if pair[2]}
-        tail, width = joined[last:] if goes_on and line and not lone_number else None, length
+        is_open = goes_on and line and not lone_number and len(joined) - last < 1000  # no name or number is longer
+        tail, width = joined[last:] if is_open else None, length
 
 
 def _wandb_summary(text: str) -> Iterator[Record]:
@@ -114,7 +119,7 @@ def _ppo_epochs(text: str) -> Iterator[Record]:
     record: Record = {}
     means: Record = {}
     # Line breaks go, but not one that stands before other output, or a number there would join the last.
-    for index, pairs in _EPOCH_LINE.findall(re.sub(r"\n(?!\d+[%:/-]|\s*\d+%)", "", text)):
+    for index, pairs in _EPOCH_LINE.findall(re.sub(r"\n(?!\d+[%:/-]|\s{0,99}\d+%)", "", text)):
         if (count := int(index) + 1) == 1 and record:
             yield record
             record, means = {}, {}

@@ -1,10 +1,8 @@
 """A run folder, or a log of verl or TRL, as steps under our metric names."""
 
-import gzip
 import itertools
 import math
 import os
-import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +14,7 @@ from nanorl.report.headline import check_is_a_reward, source_and_weight
 from nanorl.storage import run_folder
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
-from nanorl.support.text import decode
+from nanorl.support.text import decode, read_bytes
 
 UNKNOWN_LIBRARY = "an unknown library"
 Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -101,13 +99,10 @@ def read(path: Path) -> Log:
             config = run_folder.saved_config(run)
             steps = list(run_folder.read_log(run / "metrics.jsonl"))
             return Log(str(run), steps, settings=config["settings"], config=config)
-        content = (_log_in(path) if path.is_dir() else path).read_bytes()
-        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
+        content = read_bytes(_log_in(path) if path.is_dir() else path)
         return _translated(str(path), formats.records(decode(content, str(path), strict=False)))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}. Give a run's folder or log.") from None
-    except (EOFError, zlib.error) as error:
-        raise UserError(f"{path} is damaged or cut off ({error}). Copy it again.") from None
 
 
 def _log_in(folder: Path) -> Path:

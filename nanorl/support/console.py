@@ -10,17 +10,18 @@ from tqdm import tqdm
 
 _LONGEST_LINE = 600  # characters. Only a value that a message quotes can make a line longer.
 _MOST_LINES = 12
+_ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"}
 
 
 class _Explained(Exception):
     """An error whose message is all that the user needs."""
 
     def __str__(self) -> str:
-        return _bounded(super().__str__())
+        return printable(_bounded(super().__str__()))
 
     def _render_traceback_(self) -> list[str]:
         """A notebook shows this in place of the traceback."""
-        return [f"{type(self).__name__}: {printable(str(self))}"]
+        return [f"{type(self).__name__}: {self}"]
 
 
 class UserError(_Explained):
@@ -77,7 +78,7 @@ def note(text: str) -> None:
 def _write(text: str, stream: TextIO) -> None:
     if speaks():
         with suppress(OSError):  # a run must still be able to save when its terminal or pipe has gone
-            tqdm.write(text, file=stream)
+            tqdm.write(printable(text), file=stream)
             stream.flush()
 
 
@@ -90,6 +91,5 @@ def flag(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A model can write terminal escape codes. Show them instead of obeying them."""
-    controls = [*range(0x20), *range(0x7F, 0xA0)]
-    return text.translate({code: f"\\x{code:02x}" for code in controls if chr(code) not in "\n\t"})
+    """A model or a file can hold terminal escape codes. Show them instead of obeying them."""
+    return text.translate(_ESCAPES)

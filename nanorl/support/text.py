@@ -1,15 +1,48 @@
-"""The one place where the bytes of a user's file become text."""
+"""The one place where a user's file is read, and where its bytes become text."""
 
+import gzip
+import io
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from nanorl.support.console import UserError, brief, note
 
+LARGEST_FILE = 2 * 10**9  # bytes, once it is unpacked
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # What Excel saves in western and central Europe, Russia, Japan, China, Korea and Taiwan.
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")
 _KANA = re.compile(rb"(?:\x82[\x9f-\xf1]|\x83[\x40-\x96]){3}")  # in cp932. chardet rules it out if there are few kanji.
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their form, or by a byte-order mark
+
+
+def read_bytes(path: Path) -> bytes:
+    """The file's content, unpacked if it is gzipped."""
+
+    def pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:  # a pipe and a gzip file do not tell their size
+        size = 0
+        while piece := stream.read(2**20):
+            check_size(size := size + len(piece), path.name)
+            yield piece
+
+    try:
+        check_size(path.stat().st_size, path.name)
+        with path.open("rb") as file:
+            content = b"".join(pieces(file))
+        if not content.startswith(b"\x1f\x8b"):
+            return content
+        size = sum(map(len, pieces(gzip.GzipFile(fileobj=io.BytesIO(content)))))  # so that a refusal needs no memory
+        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(size)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path.name} is damaged or cut off ({error}). Copy or download it again.") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def check_size(size: int, name: str) -> None:
+    if size > LARGEST_FILE:
+        raise UserError(f"{name} holds more than the limit of {LARGEST_FILE:,} bytes, once unpacked. Split it.")
 
 
 def decode(content: bytes, name: str, encodings: Sequence[str] = (), strict: bool = True, flags: bool = False) -> str:

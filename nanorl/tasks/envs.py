@@ -12,18 +12,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from nanorl.data.cells import size_of
 from nanorl.data.messages import text_or_messages
 from nanorl.data.problems import Problem
 from nanorl.data.settings import TaskSettings
 from nanorl.env import OneTurn, Step
 from nanorl.pretrained import Chat
-from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages
+from nanorl.pretrained.chat import Message, Prompt, as_answer, as_messages, map_strings
 from nanorl.rollouts import MAX_REWARD, Episode
 from nanorl.support.console import brief
 from nanorl.tasks.hosting import Host, Maker
 from nanorl.tasks.reward_arguments import accepted, own_copy, taken
 from nanorl.tools.functions import Call, methods_of
-from nanorl.tools.toolbox import Toolbox
+from nanorl.tools.toolbox import LONGEST_TOKEN, Toolbox
 
 _LARGEST_LOGGED = 1e300  # a mean of larger numbers might overflow
 
@@ -62,7 +63,9 @@ class TextEnv(OneTurn):
     def _encode(self, host: Host, prompt: Prompt) -> list[int]:
         """For a prompt that the user's object has written."""
         rules = self.rules
-        prompt = self.log["prompt"] = _encodable(prompt)
+        if (size := size_of(prompt, f"the prompt of {host.name}")) > LONGEST_TOKEN * rules.context:
+            raise host.error(f"the prompt has {size:,} characters, and the model reads {rules.context:,} tokens")
+        prompt = self.log["prompt"] = map_strings(prompt, _encodable)
         ids = self.problem.own_chat(rules.chat).encode_prompt(self.problem.after_history(prompt)) if prompt else []
         if not ids:
             raise host.error("there is no prompt. Return one from reset, or give --data with prompts")
@@ -211,7 +214,10 @@ class Game(TextEnv):
             observation = ""
         if not isinstance(observation, str):
             raise host.error(f"an observation must be text, and not {brief(observation)}")
-        return _encodable(_framed(observation, info)), float(reward), bool(terminated), bool(truncated)
+        observation, longest = _framed(observation, info), LONGEST_TOKEN * self.rules.max_new_tokens
+        if len(observation) > longest:  # the episode is cut off before the model reads this far
+            observation = observation[:longest] + "..."
+        return _encodable(observation), float(reward), bool(terminated), bool(truncated)
 
     def _unpacked(self, method: str, result: Any, names: str) -> tuple[Any, ...]:
         """The last value of each number in `info` is logged."""
@@ -254,13 +260,9 @@ def _framed(observation: str, info: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _encodable(value: Any) -> Any:
-    """Text or messages, with "?" for each half of a surrogate pair, which cannot be tokenized."""
-    if isinstance(value, list):
-        return [_encodable(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _encodable(item) for key, item in value.items()}
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+def _encodable(text: str) -> str:
+    """With "?" for each half of a surrogate pair, which cannot be tokenized."""
+    return text.encode(errors="replace").decode()
 
 
 def _is_number(value: Any) -> bool:

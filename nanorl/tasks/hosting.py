@@ -16,7 +16,7 @@ import torch
 
 from nanorl.data.problems import Problem
 from nanorl.data.settings import TaskSettings
-from nanorl.support.console import TrainingStopped, UserError, printable, warn
+from nanorl.support.console import TrainingStopped, UserError, warn
 from nanorl.support.guest import Failed
 from nanorl.support.user_code import describe, import_function, name_of
 from nanorl.support.worker import Pending, Worker
@@ -78,7 +78,7 @@ class Maker:
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:
             self.warned_of.add(topic)
-            warn(printable(message))
+            warn(message)
 
 
 def _torch_generators() -> list[torch.Generator]:

@@ -15,7 +15,7 @@ from nanorl.data.python_rows import Data, PythonRows, paths_of
 from nanorl.data.reader import as_problems, gold_in, numbered, restyled_all, rows_of_file
 from nanorl.data.settings import TaskSettings
 from nanorl.pretrained.chat import as_messages
-from nanorl.support.console import UserError, note, printable, warn
+from nanorl.support.console import UserError, note, warn
 from nanorl.tasks import catalog
 from nanorl.tasks.hosting import load_maker
 
@@ -116,7 +116,7 @@ def _as_problems(rows: Sequence[Row], source: str, settings: TaskSettings) -> li
         unposed = [Problem("", gold_in(lookup(row, column)), columns=row, origin=origin) for origin, row in rows]
         problems = restyled_all(unposed, settings)
     names = dict.fromkeys(name for _, row in rows for name in row)
-    note(printable(f"reset gets each row of {source} ({len(rows):,} in all), with the columns {', '.join(names)}."))
+    note(f"reset gets each row of {source} ({len(rows):,} in all), with the columns {', '.join(names)}.")
     return [replace(problem, row=row) for problem, (_, row) in zip(problems, rows, strict=True)]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nanorl.data.settings import TaskSettings, ToolSpec
 from nanorl.support import guest
-from nanorl.support.console import UserError, brief, printable, warn
+from nanorl.support.console import UserError, brief, warn
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
@@ -140,7 +140,7 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
 def _warn_once(name: str, what_happened: str, topic: str) -> None:
     if (name, topic) not in _warned:
         _warned.add((name, topic))
-        warn(printable(f"the tool {name} {what_happened}. The model gets an error, and the run goes on."))
+        warn(f"the tool {name} {what_happened}. The model gets an error, and the run goes on.")
 
 
 def failure(call: Call, reason: str) -> Call:

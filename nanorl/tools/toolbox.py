@@ -11,7 +11,7 @@ from nanorl.tools.calculator import calculator
 from nanorl.tools.formats import Template, as_tool_calls, choose_format
 from nanorl.tools.functions import Call, Tools
 
-_CHARACTERS_PER_TOKEN = 64  # more than any token has, so that a huge result need not be tokenized whole
+LONGEST_TOKEN = 64  # characters, so that a huge text need not be tokenized whole
 
 
 class Toolbox:
@@ -42,8 +42,8 @@ class Toolbox:
         return results, self.format.reply(results)
 
     def _cut(self, text: str, most_tokens: int) -> str:
-        ids = self.chat.encode(text[: _CHARACTERS_PER_TOKEN * (most_tokens + 1)])
-        if len(ids) <= most_tokens and len(text) <= _CHARACTERS_PER_TOKEN * most_tokens:
+        ids = self.chat.encode(text[: LONGEST_TOKEN * (most_tokens + 1)])
+        if len(ids) <= most_tokens and len(text) <= LONGEST_TOKEN * most_tokens:
             return text
         mark = self.chat.encode("...")
         return self.chat.decode(ids[: max(0, most_tokens - len(mark))] + mark)
