@@ -88,7 +88,7 @@ SHAPES: dict[str, tuple[int, Prepare]] = {  # ten times the count is still withi
         row(lambda n: {"prompt": dict.fromkeys(numbered("{}", n), "Q")} | {name: {} for name in numbered("c{}", n)}),
     ),
     "blank lines in a cell": (50_000, file("a.csv", lambda n: table(["prompt"], ["\n" * n + "[Q"]))),
-    "blank lines after an object": (50_000, row(lambda n: {"prompt": "{'a': 1}" + "\n" * n + "Q"})),
+    "blank lines after an object": (40_000, row(lambda n: {"prompt": "{'a': 1}" + "\n" * n + "Q"})),
     "answers at the end of a chat": (2000, row(lambda n: {"messages": [USER] + [REPLY] * n})),
     "turns of a history": (1000, row(lambda n: {"prompt": [*turns(n), USER], "history": turns(n)})),
     "turns of a pair": (

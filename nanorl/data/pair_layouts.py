@@ -20,6 +20,8 @@ def from_openai(cells: dict[str, Any], origin: str) -> dict[str, Any]:
     if "summaries" in cells and "info" in cells:
         return _comparison(cells, origin)
     if cells.keys() >= {"subreddit", "title", "post", "summary"} and "prompt" not in cells:
+        if cells["post"] is None and "article" not in cells:
+            raise UserError(f"{origin} has no post. Fill it in or remove the row.")
         return cells | {"prompt": _post_prompt(cells), "completion": cells["summary"] and f" {cells['summary']}"}
     return cells
 

@@ -142,7 +142,8 @@ def _parquet(content: bytes, name: str) -> Rows:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
         check_size(sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks), name)
-        indexed = pyarrow.parquet.ParquetFile(io.BytesIO(content), read_dictionary=range(len(file.schema)))
+        repeating = list({chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page})
+        indexed = pyarrow.parquet.ParquetFile(io.BytesIO(content), read_dictionary=repeating)
         columns = (column for number in range(len(groups)) for column in indexed.read_row_group(number).columns)
         check_size(sum(_written_out(array) for column in columns for array in column.chunks), name)
 

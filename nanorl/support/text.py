@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nanorl.support.console import UserError, brief, note
@@ -19,21 +19,18 @@ _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their form, or by a 
 
 def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzipped."""
-
-    def pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:  # a pipe and a gzip file do not tell their size
-        size = 0
-        while piece := stream.read(2**20):
-            check_size(size := size + len(piece), path.name)
-            yield piece
-
     try:
         check_size(path.stat().st_size, path.name)
-        with path.open("rb") as file:
-            content = b"".join(pieces(file))
+        content = path.read_bytes()
         if not content.startswith(b"\x1f\x8b"):
             return content
-        size = sum(map(len, pieces(gzip.GzipFile(fileobj=io.BytesIO(content)))))  # so that a refusal needs no memory
-        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(size)
+        packed, size = gzip.GzipFile(fileobj=io.BytesIO(content)), 0
+        while piece := packed.read(2**20):  # it is measured first, so that a refusal needs no memory
+            check_size(size := size + len(piece), path.name)
+            if size > max(10**8, 100 * len(content)):  # real text shrinks to about a fifth
+                raise UserError(f"{path.name} unpacks to over 100 MB and 100 times its size. If it should, unpack it.")
+        packed.rewind()
+        return packed.read(size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path.name} is damaged or cut off ({error}). Copy or download it again.") from None
     except OSError as error:
@@ -42,7 +39,7 @@ def read_bytes(path: Path) -> bytes:
 
 def check_size(size: int, name: str) -> None:
     if size > LARGEST_FILE:
-        raise UserError(f"{name} holds more than the limit of {LARGEST_FILE:,} bytes, once unpacked. Split it.")
+        raise UserError(f"{name} holds more than the limit of {LARGEST_FILE:,} bytes. Split it.")
 
 
 def decode(content: bytes, name: str, encodings: Sequence[str] = (), strict: bool = True, flags: bool = False) -> str:

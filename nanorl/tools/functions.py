@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nanorl.data.cells import size_of
 from nanorl.data.settings import TaskSettings, ToolSpec
 from nanorl.support import guest
 from nanorl.support.console import UserError, brief, warn
@@ -103,6 +104,10 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
     """Whatever goes wrong becomes text for the model: a bad call is its mistake to learn from."""
     if call.failed:
         return call
+    try:
+        size_of(call.arguments, "an argument")
+    except UserError as error:
+        return failure(call._replace(arguments=None), str(error))
     if call.name not in tools:
         return failure(call, f"there is no tool {call.name!r:.50}. The tools are {', '.join(tools)}")
     function, began = tools[call.name], time.perf_counter()
