@@ -3,6 +3,7 @@
 With `--inputs`: ten times each shape of input in input_shapes.py, for the readers and the answer checker.
 """
 
+import json
 import tempfile
 import time
 import tracemalloc
@@ -36,7 +37,7 @@ def grow_inputs(as_json: bool) -> None:
             (short, small), (long, large) = (cost(prepare(size, Path(folder))) for size in (count, 10 * count))
             ratios[name] = long / short
             print(f"| {name} | {count:,} | {short:.4f} | {long / short:.1f} | {large / small:.1f} |", flush=True)
-    conclude(f"at most {max(ratios.values()):.1f} times the time", ratios, as_json)
+    print(json.dumps(ratios) if as_json else f"\nAt most {max(ratios.values()):.1f} times the time.")
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import pyarrow.parquet
 from nanorl.answers import check, notation
 from nanorl.data.reader import read_problems
 from nanorl.pretrained import chat_template
-from nanorl.report import logs
+from nanorl.report import glossary, logs
 
 Prepare = Callable[[int, Path], Callable[[], object]]  # (the count, a scratch folder) -> the work to be timed
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -26,6 +26,8 @@ def file(name: str, content: Callable[[int], str | bytes]) -> Prepare:
         path.write_bytes(made.encode() if isinstance(made, str) else made)
 
         def read() -> None:
+            glossary.entry_for.cache_clear()
+            glossary.translations.cache_clear()
             with contextlib.redirect_stderr(io.StringIO()):
                 logs.read(path) if name.endswith(".log") else read_problems(path)
 

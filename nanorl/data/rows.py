@@ -150,7 +150,7 @@ def _parquet(content: bytes, name: str) -> Rows:
         for number, row in enumerate((row for batch in file.iter_batches(1024) for row in batch.to_pylist()), 1):
             row = {column: None if value != value else value for column, value in row.items()}  # pandas' NaN
             yield f"{name} row {number}", checked(row, f"{name} row {number}")
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise UserError(f"{name} is damaged or cut off ({error}). Copy or download it again.") from None
 
 

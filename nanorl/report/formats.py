@@ -18,7 +18,7 @@ _VERL_PAIR = re.compile(rf"\s*-\s*([A-Za-z][^:]*?):\s*(?:{_VALUE}|(?:None|True|F
 _VERL_UNFINISHED = re.compile(r"\s*(-\s*([A-Za-z][^:]*(:\s*([a-z.]*+\d*+\(?)?[-+]?[\d.]*(e[-+]?\d*|na?|in?)?)?)?)?")
 _DICT_PAIR = re.compile(rf"""['"]([^'"]+)['"]\s*:\s*(?:['"]?{_VALUE}['"]?\s*[,}}]|(?:null|None)\b)""")
 _WANDB_LINE = re.compile(rf"wandb:\s+([^\s:]+|[\w-]+/[^:]*?\S)\s+{_VALUE}\s*$")
-_EPOCH_LINE = re.compile(rf"ppo_epoch_idx\s*(\d{1, 9})((?:\s*(?!ppo_epoch_idx)[a-z_]+\s*(?i:{_NUMBER}))+)")
+_EPOCH_LINE = re.compile(rf"ppo_epoch_idx\s*(\d{{1,9}})((?:\s*(?!ppo_epoch_idx)[a-z_]+\s*(?i:{_NUMBER}))+)")
 
 
 def records(text: str) -> list[Record]:
