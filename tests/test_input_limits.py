@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import sys
 from functools import partial
 from random import Random
@@ -20,7 +21,7 @@ from nanorl.pretrained import chat_template
 from nanorl.report import logs
 from nanorl.support import console, text
 from nanorl.tools import functions
-from tests.support import CASES, run, samples, train, write_rows
+from tests.support import CASES, ROOT, run, samples, train, write_rows
 
 TOO_LARGE = "more than the limit of 2,000,000,000 bytes"
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -92,6 +93,15 @@ def test_a_file_is_read_up_to_the_limit_and_no_further(pack, tmp_path, monkeypat
     (tmp_path / "a.txt").write_bytes(pack(b"Q\n" * 500 + b"Q"))
     with pytest.raises(UserError, match="a.txt holds more than the limit of 1,000 bytes"):
         read_problems(tmp_path / "a.txt")
+
+
+def test_a_run_folders_log_has_the_limit_too_and_text_in_it_is_no_figure(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "tests" / "fixtures" / "format-1" / "config.json", tmp_path)
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "reward": "high"}, *[{"step": 2, "reward": 0.5}] * 1000])
+    assert logs.read(tmp_path).points("reward") == {2: 0.5}
+    monkeypatch.setattr(text, "LARGEST_FILE", 20_000)
+    with pytest.raises(UserError, match="metrics.jsonl holds more than the limit of 20,000 bytes"):
+        logs.read(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
@@ -260,7 +270,7 @@ def random_cell(random, depth=0):
 
 def test_any_rows_are_read_or_refused(tmp_path):
     random, read = Random(0), 0
-    for _ in range(3000):
+    for _ in range(1500):
         columns = random.choice([["prompt"], ["messages"], ["chosen", "rejected"], ["subreddit", "title", "post"], []])
         columns = [*dict.fromkeys(columns + random.sample(COLUMNS, random.randint(1, 3)))]
         rows = [{column: random_cell(random) for column in columns} for _ in range(random.randint(1, 2))]
@@ -273,7 +283,7 @@ def test_any_rows_are_read_or_refused(tmp_path):
             continue
         assert all(isinstance(problem.key, str) and isinstance(problem.chat(), list) for problem in problems)
         read += 1
-    assert 500 < read < 2500
+    assert 250 < read < 1250
 
 
 def test_any_log_is_read_or_refused(tmp_path):

@@ -14,7 +14,7 @@ from nanorl.report.headline import check_is_a_reward, source_and_weight
 from nanorl.storage import run_folder
 from nanorl.support.console import UserError
 from nanorl.support.files import read_json
-from nanorl.support.text import decode, read_bytes
+from nanorl.support.text import check_size, decode, read_bytes
 
 UNKNOWN_LIBRARY = "an unknown library"
 Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -38,7 +38,9 @@ class Log:
 
     def points(self, metric: str) -> dict[int, float]:
         """Step -> value, where that is finite, and small enough to square."""
-        return {row["step"]: x for row in self.steps if (x := row.get(metric)) is not None and abs(x) < 1e100}
+        return {
+            row["step"]: x for row in self.steps if isinstance(x := row.get(metric), int | float) and abs(x) < 1e100
+        }
 
     def values(self, metric: str) -> list[float]:
         return list(self.points(metric).values())
@@ -97,6 +99,7 @@ def read(path: Path) -> Log:
         run = path.parent if path.name == "metrics.jsonl" else path
         if (run / "config.json").is_file() and "format_version" in read_json(run / "config.json"):
             config = run_folder.saved_config(run)
+            check_size(sum(log.stat().st_size for log in run.glob("metrics.jsonl")), f"{run}/metrics.jsonl")
             steps = list(run_folder.read_log(run / "metrics.jsonl"))
             return Log(str(run), steps, settings=config["settings"], config=config)
         content = read_bytes(_log_in(path) if path.is_dir() else path)
