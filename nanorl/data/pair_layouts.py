@@ -20,6 +20,8 @@ def from_openai(cells: dict[str, Any], origin: str) -> dict[str, Any]:
     if "summaries" in cells and "info" in cells:
         return _comparison(cells, origin)
     if cells.keys() >= {"subreddit", "title", "post", "summary"} and "prompt" not in cells:
+        if cells["post"] is None and "article" not in cells:
+            raise UserError(f"{origin} has no post. Fill it in or remove the row.")
         return cells | {"prompt": _post_prompt(cells), "completion": cells["summary"] and f" {cells['summary']}"}
     return cells
 
@@ -78,9 +80,7 @@ def pair_of(prompt: Prompt | None, cells: dict[str, Any], origin: str, columns: 
 def _up_to_last_answer(side: Prompt) -> list[Message]:
     """What follows that, such as a tool's result, has nothing to train."""
     messages = [as_answer(side)] if isinstance(side, str) else side
-    while messages and messages[-1]["role"] != "assistant":
-        messages = messages[:-1]
-    return messages
+    return messages[: max((place for place, turn in enumerate(messages, 1) if turn["role"] == "assistant"), default=0)]
 
 
 def _parting(chosen: list[Message], rejected: list[Message]) -> int | None:

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nanorl.data.cells import size_of
 from nanorl.data.settings import TaskSettings, ToolSpec
 from nanorl.support import guest
-from nanorl.support.console import UserError, brief, printable, warn
+from nanorl.support.console import UserError, brief, warn
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
@@ -103,6 +104,10 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
     """Whatever goes wrong becomes text for the model: a bad call is its mistake to learn from."""
     if call.failed:
         return call
+    try:
+        size_of(call.arguments, "an argument")
+    except UserError as error:
+        return failure(call._replace(arguments=None), str(error))
     if call.name not in tools:
         return failure(call, f"there is no tool {call.name!r:.50}. The tools are {', '.join(tools)}")
     function, began = tools[call.name], time.perf_counter()
@@ -140,7 +145,7 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
 def _warn_once(name: str, what_happened: str, topic: str) -> None:
     if (name, topic) not in _warned:
         _warned.add((name, topic))
-        warn(printable(f"the tool {name} {what_happened}. The model gets an error, and the run goes on."))
+        warn(f"the tool {name} {what_happened}. The model gets an error, and the run goes on.")
 
 
 def failure(call: Call, reason: str) -> Call:
