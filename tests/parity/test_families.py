@@ -96,7 +96,7 @@ VARIANTS = [
     ("gpt2", {"activation_function": "gelu", "n_inner": None, "tie_word_embeddings": False}),
     ("qwen3_5_text", yarn(partial_rotary_factor=0.5) | {"linear_conv_kernel_dim": 2, "attention_bias": True}),
     ("qwen3_5_text", {"linear_num_value_heads": 3, "rope_parameters": {"mrope_section": [1, 1, 1], "rope_theta": 9.0}}),
-    ("qwen3_5_text", {"num_hidden_layers": 1}),
+    ("qwen3_5_text", {"num_hidden_layers": 1, "use_cache": False}),
     ("lfm2", {"conv_L_cache": 1}),
     ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_bias": False, "conv_L_cache": 5}),
     ("lfm2", {"block_ff_dim": 100, "block_ffn_dim_multiplier": 1.3, "tie_word_embeddings": True}),
