@@ -14,23 +14,23 @@ class Hyperparameters(RemembersGiven):
     # Sampling
     prompts_per_step: int = setting(8, "prompts in each step's batch, over all ranks", least=1)
     group_size: int = setting(8, "completions sampled for each prompt", least=1)
-    max_new_tokens: int = setting(256, "the longest completion", least=1)
+    max_new_tokens: int = setting(256, "the most tokens in a completion", least=1)
     temperature: float = setting(1.0, "divides the logits of sampler, trainer and reference alike", above=0)
 
     # Updating
     epochs: int = setting(1, "passes over each batch", least=1)
     mini_batches: int = setting(1, "optimizer steps in each pass", least=1)
-    micro_batch_tokens: int = setting(2048, "the most tokens in one pass; a run fits it to the memory", least=1)
+    micro_batch_tokens: int = setting(2048, "the most tokens in one forward and backward pass", least=1)
 
     # Terms that any algorithm may add
-    kl_coef: float = setting(0.0, "weight of the KL to the starting model; 0 is off", least=0)
+    kl_coef: float = setting(0.0, "weight of the KL divergence from the starting model; 0 is off", least=0)
     kl_in: Literal["reward", "loss"] = setting("reward", "where the KL term goes")
     kl_estimator: Literal["k1", "k2", "k3"] = setting("k1", "how the KL is estimated from sampled tokens")
     kl_target: float = setting(0.0, "adjust --kl-coef until the KL per completion is this; 0 is off", least=0)
     kl_horizon: int = setting(10_000, "completions over which --kl-target steers", least=1)
     entropy_coef: float = setting(0.0, "weight of the entropy bonus")
     importance_cap: float = setting(2.0, "cap on the sampler/trainer importance weight; 0 is off", least=0)
-    importance_level: Literal["token", "sequence"] = setting("token", "one such weight for each token, or completion")
+    importance_level: Literal["token", "sequence"] = setting("token", "a weight for each token, or each completion")
     importance_mode: Literal["truncate", "mask"] = setting("truncate", "a weight over the cap becomes the cap, or 0")
 
     # REINFORCE
@@ -57,7 +57,7 @@ class Hyperparameters(RemembersGiven):
     overlong_buffer: float = setting(
         0.0, "the last fraction of --max-new-tokens, in which length is penalised; 0 is off", least=0, most=1
     )
-    overlong_penalty: float = setting(1.0, "that penalty at the length limit", least=0)
+    overlong_penalty: float = setting(1.0, "the size of the length penalty at --max-new-tokens", least=0)
 
     # DPO
     dpo_beta: float = setting(0.1, "DPO's KL coefficient: higher stays closer to the starting model", above=0)

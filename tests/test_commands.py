@@ -144,13 +144,6 @@ def test_a_broken_model_folder_leaves_no_run(name, content, said, model, tmp_pat
     assert said in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_help_shows_the_main_flags_first(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", "--help"])
-    first, more = capsys.readouterr().out.split("more options")
-    assert "--algo" in first and "--micro-batch-tokens" in first and "--gae-lambda" in more
-
-
 def test_a_recipe_sets_defaults_and_flags_override_it(tmp_path):
     (tmp_path / "mine.toml").write_bytes(b'\xef\xbb\xbfalgo = "dapo"\r\nclip-high = 0.5\r\nlr = 1\r\ndata = "a.jsonl"')
     config = Config(recipe=tmp_path / "mine.toml", lr=2)

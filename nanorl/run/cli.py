@@ -13,6 +13,7 @@ from typing import NoReturn
 from nanorl.report.command import ReportConfig, report
 from nanorl.run.config import Config
 from nanorl.run.dry_run import dry_run
+from nanorl.run.help import help_page
 from nanorl.run.sample import SampleConfig, sample
 from nanorl.run.training import train
 from nanorl.support import signals
@@ -24,11 +25,6 @@ _USAGE = """usage: nanorl train [flags]            train a model
        nanorl sample [flags] [prompt]  continue a prompt, or evaluate a model
        nanorl report RUN_OR_LOG...     say what a run is doing
 Add --help to any for its flags."""
-_MAIN_FLAGS = (
-    *("algo", "model", "task", "env", "data", "eval_data", "reward", "recipe", "lora_rank", "teacher"),
-    *("steps", "seed", "lr", "kl_coef", "prompts_per_step", "group_size", "max_new_tokens", "temperature"),
-    *("micro_batch_tokens", "dtype", "device", "out", "save_every", "eval_every", "resume", "dry_run"),
-)
 _SECONDS_TO_EXIT = 5
 _ENDINGS = (UserError, TrainingStopped, KeyboardInterrupt, BrokenPipeError)  # they need no traceback
 
@@ -72,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train_config(flags: Sequence[str]) -> Config:
-    return Config(**parse_flags(Config, flags, program="nanorl train", first=_MAIN_FLAGS))
+    return Config(**parse_flags(Config, flags, program="nanorl train", page=help_page("--help-all" in flags)))
 
 
 def _escape_what_the_terminal_lacks() -> None:

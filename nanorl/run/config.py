@@ -18,7 +18,7 @@ from nanorl.run.paths import with_full_paths
 from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described, resumed
 from nanorl.support.console import UserError, flag
-from nanorl.support.given import chosen_among, given, remember
+from nanorl.support.given import chosen_among, remember
 from nanorl.support.settings import checked, defaults_of, path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.rewards import RewardSpec, reward_specs
@@ -29,8 +29,8 @@ _LORA_LR_FACTOR = 10.0  # Schulman et al. 2025, "LoRA Without Regret"
 
 @dataclass(frozen=True, kw_only=True, init=False)
 class Config(TaskSettings, Hyperparameters):
-    """Train a language model. The algorithm, the tiny model, the task and a recipe each change some of the
-    defaults shown here, in that order; --dry-run prints the result.
+    """Train a language model. The defaults shown are those of --algo grpo. Another
+    algorithm, a --task or a --recipe changes some; --dry-run prints the result.
 
     In Python, `Config(algo="ppo", steps=10)` is the command's `--algo ppo --steps 10`. Where a flag names a file
     or a function, Config also takes the thing itself: see docs/python.md.
@@ -38,36 +38,23 @@ class Config(TaskSettings, Hyperparameters):
 
     algo: str | Algorithm = setting("grpo", f"{', '.join(BUILT_IN)}, or your own .py file", name_or_algorithm)
     model: str | None = setting(
-        None,
-        "a hub name with an optional @revision, or a folder: a model, an adapter, a run or a checkpoint; "
-        "without it, a tiny model is made and warmed up",
-        path_text,
+        None, "a hub name, or the folder of a model, adapter, run or checkpoint; without it, a tiny model", path_text
     )
-    task: str | None = setting(
-        None, f"a built-in task: {', '.join(catalog.TASKS)}; without --data, addition", path_text
-    )
-    data: Data | None = setting(
-        None,
-        "JSON Lines, JSON, CSV, TSV, text or parquet; or a folder with train.* and test.*; repeatable",
-        path_or_rows,
-    )
+    task: str | None = setting(None, f"{', '.join(catalog.TASKS)}; without --data, addition", path_text)
+    data: Data | None = setting(None, "a JSON Lines, CSV, text or parquet file, or a folder; repeatable", path_or_rows)
     eval_data: Data | None = setting(None, "held-out problems; without it, a tenth of --data; repeatable", path_or_rows)
     reward: tuple[RewardSpec, ...] = setting(
         (),
-        "answer (the default), format, length, repetition, file.py:function, module:function or a reward model's "
-        "folder, then @weight; repeatable",
+        "answer (the default), format, length, repetition, file.py:function or a reward model's folder, "
+        "each with an optional @weight; repeatable",
         reward_specs,
     )
-    recipe: str | None = setting(None, "a named set of defaults, or your own .toml file", path_text)
+    recipe: str | None = setting(None, "a built-in set of defaults, or your own .toml file", path_text)
     steps: int = setting(100, "batches to train on", least=0)
-    token_budget: int | None = setting(
-        None, "also end after sampling this many tokens; the learning rate decays by then", least=1
-    )
-    seed: int = setting(0, "decides the order of prompts, every sample, and the tiny model", least=0, below=2**63)
+    token_budget: int | None = setting(None, "end the run, and its --lr-decay, after this many sampled tokens", least=1)
+    seed: int = setting(0, "decides every random choice", least=0, below=2**63)
     critic: str | None = setting(None, "a reward model that PPO's critic starts from; without it, --model", path_text)
-    teacher: str | None = setting(
-        None, "the model that --algo distill learns from; it needs the same tokens", path_text
-    )
+    teacher: str | None = setting(None, "the model that --algo distill learns from", path_text)
     max_prompt_tokens: int | None = setting(None, "longer prompts are skipped; without it, all that fit stay", least=1)
     max_answer_tokens: int | None = setting(
         None, "a longer answer in the data is skipped by SFT, and cut in a pair; without it, all that fit stay", least=1
@@ -75,25 +62,23 @@ class Config(TaskSettings, Hyperparameters):
     loss_mean: Literal["sum", "token", "sequence", "constant"] | None = setting(
         None, "how token losses are averaged, in place of the algorithm's own way"
     )
-    start_accuracy: float = setting(
-        0.2, "the tiny model is warmed up to about this; 0 leaves it random", least=0, below=1
-    )
-    start_steps: int | None = setting(None, "warm it up for this many steps, whatever its accuracy", least=0)
+    start_accuracy: float = setting(0.2, "warm the tiny model up to this accuracy; 0 is no warm-up", least=0, below=1)
+    start_steps: int | None = setting(None, "warm the tiny model up for exactly this many steps", least=0)
 
     lora_rank: int = setting(0, "train only LoRA adapters of this rank, at ten times the default --lr", least=0)
     lora_alpha: float = setting(LoRA.alpha, "an adapter's output is multiplied by this over its rank", above=0)
 
     lr: float = setting(1e-6, "AdamW's peak learning rate", least=0)
-    critic_lr: float | None = setting(None, "the critic's; without it, the same as --lr", least=0)
+    critic_lr: float | None = setting(None, "the critic's learning rate; without it, the same as --lr", least=0)
     lr_decay: Literal["constant", "linear", "cosine"] = setting("constant", "how --lr falls to 0 at --steps")
     warmup_steps: int = setting(0, "steps over which the learning rate first rises", least=0)
-    adam_beta1: float = setting(0.9, "AdamW's memory of the gradient", least=0, below=1)
-    adam_beta2: float = setting(0.999, "AdamW's memory of its square", least=0, below=1)
+    adam_beta1: float = setting(0.9, "AdamW's decay rate for the gradient's mean", least=0, below=1)
+    adam_beta2: float = setting(0.999, "AdamW's decay rate for the gradient's square", least=0, below=1)
     adam_eps: float = setting(1e-8, "AdamW's epsilon", above=0)
     weight_decay: float = setting(0.0, "AdamW's decay, of matrices only", least=0)
     max_grad_norm: float = setting(1.0, "gradients are scaled down to this norm; 0 is off", least=0)
 
-    dtype: Dtype = setting("auto", "of matrix products; the weights that train stay float32")
+    dtype: Dtype = setting("auto", "the number type of matrix products; trained weights stay float32")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps; auto is cuda or cpu")
     sampler_rows: int | None = setting(None, "rows that a rank samples at once; without it, what fits", least=1)
     activation_checkpointing: bool = setting(False, "save memory by running each block again in the backward pass")
@@ -109,7 +94,7 @@ class Config(TaskSettings, Hyperparameters):
     export_dtype: Literal["float32", "bfloat16"] = setting("float32", "of model/; bfloat16 rounds small updates away")
     eval_every: int = setting(50, "steps between evaluations; 0 is only the first and last", least=0)
     eval_problems: int = setting(256, "the most held-out rows to evaluate on", least=1)
-    eval_samples: int = setting(1, "completions for each of them", least=1)
+    eval_samples: int = setting(1, "completions for each held-out row", least=1)
     eval_greedy: bool = setting(False, "also report the accuracy of greedy answers")
     resume: bool = setting(False, "continue the run in --out, with its saved settings")
     dry_run: bool = setting(False, "check everything, show the data and the memory needed, and train nothing")
@@ -127,7 +112,7 @@ class Config(TaskSettings, Hyperparameters):
             values = _with_defaults(chosen)
         vars(self).update(values)
         remember(self, chosen)
-        self._check_flags_have_a_use()
+        self._check_algorithm_has_what_it_needs()
 
     def hyperparameters(self) -> Hyperparameters:
         return Hyperparameters(**{field.name: getattr(self, field.name) for field in fields(Hyperparameters)})
@@ -135,28 +120,21 @@ class Config(TaskSettings, Hyperparameters):
     def _settled(self) -> dict[str, Any]:
         return values_of(self)
 
-    def _check_flags_have_a_use(self) -> None:
+    def _check_algorithm_has_what_it_needs(self) -> None:
         algorithm = load_algorithm(self.algo)
         algo = f"--algo {described(self.algo)}"
         if algorithm.teacher and not self.teacher:
             raise UserError(f"{algo} learns from a teacher. Give --teacher a hub name or a model's folder.")
-        if self.teacher and not algorithm.teacher:
-            raise UserError(f"--teacher does nothing with {algo}. It is for distill.")
         if algorithm.source == "samples":
             self._check_sampling(algorithm, algo)
         elif self.kl_coef and self.kl_in == "reward" and "kl_coef" not in unused_settings(self.algo):
             raise UserError(f"{algo} has no reward for a KL term to go in. Use --kl-in loss.")
         if algorithm.source == "pairs" and not self.data and not catalog.entry(self.task).preferences:
             raise UserError(f"{algo} learns from pairs. Give --data a file with chosen and rejected columns.")
-        if self.lora_alpha != LoRA.alpha and not self.lora_rank and "lora_alpha" in given(self):
-            raise UserError("--lora-alpha does nothing without --lora-rank. Add --lora-rank 8, or leave it out.")
 
     def _check_sampling(self, algorithm: Algorithm, algo: str) -> None:
         if algorithm.compares_in_group and self.group_size < 2:
             raise UserError(f"{algo} compares the answers to one prompt, so it needs a --group-size of at least 2.")
-        usual_limit = catalog.entry(self.task).defaults.get("max_answer_tokens")
-        if given(self).get("max_answer_tokens") not in (None, usual_limit) and not self.resume:
-            raise UserError(f"--max-answer-tokens does nothing with {algo}, whose limit is --max-new-tokens.")
         if "best_k" in algorithm.defaults and self.best_k >= self.group_size:
             raise UserError("--best-k must be below --group-size, or nothing is rejected.")
         catalog.check_has_reward(self.task, bool(self.reward or algorithm.teacher))
@@ -167,13 +145,25 @@ def values_of(config: Config) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(config)}
 
 
-def _refuse_unused(algo: str | Algorithm, chosen: dict[str, Any]) -> None:
-    """Another setting's default is harmless. But even the default --group-size suggests that something is sampled."""
-    defaults, for_sampling = defaults_of(Config), unused_for_sampling(load_algorithm(algo))
-    for name in unused_settings(algo):
-        if name in chosen and (chosen[name] if name in for_sampling else chosen[name] != defaults[name]):
+def _refuse_unused(chosen: dict[str, Any], recipe: dict[str, Any], suggested: dict[str, Any]) -> None:
+    """Stop at a setting that would do nothing. `suggested` holds the defaults of the task and the tiny model."""
+    asked, defaults = recipe | chosen, defaults_of(Config)
+    algo = asked.get("algo", Config.algo)
+    algorithm, with_algo = load_algorithm(algo), f"does nothing with --algo {described(algo)}"
+    # Another setting's default is harmless. But even the default --group-size suggests that something is sampled.
+    for name in unused_settings(algo) + ([] if algorithm.teacher else ["teacher"]):
+        if name in asked and (asked[name] if name in unused_for_sampling(algorithm) else asked[name] != defaults[name]):
             users = [other for other in BUILT_IN if name not in unused_settings(other)]
-            raise UserError(f"{flag(name)} does nothing with --algo {described(algo)}. It is for {', '.join(users)}.")
+            raise UserError(f"{flag(name)} {with_algo}. It is for {', '.join(users)}.")
+
+    usual = defaults | suggested | recipe  # a task or a recipe may hold these three for its other stages
+    changed = [name for name, value in chosen.items() if value not in (None, usual[name])]
+    if "temperature" in changed and algorithm.source == "demonstrations":
+        raise UserError("--temperature does nothing to what SFT learns. To evaluate at it, give it to sample.py.")
+    if "max_answer_tokens" in changed and algorithm.source == "samples":
+        raise UserError(f"--max-answer-tokens {with_algo}, whose limit is --max-new-tokens.")
+    if "lora_alpha" in changed and not asked.get("lora_rank"):
+        raise UserError("--lora-alpha does nothing without --lora-rank. Add --lora-rank 8, or leave it out.")
 
 
 def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -186,18 +176,14 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
     top["task"] = top.get("task") or (None if has_problems else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
-    _refuse_unused(top.get("algo", Config.algo), top)
     if algorithm.source == "pairs" and "max_new_tokens" in top:  # nothing is sampled, so it can mean only this
         top.setdefault("max_answer_tokens", top["max_new_tokens"])
 
     for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
     suggested = for_tiny_model | catalog.entry(top["task"]).defaults
     suggested = {name: value for name, value in suggested.items() if name not in unused_for_sampling(algorithm)}
-    usual_temperature = (suggested | recipe).get("temperature", Config.temperature)  # SFT's evaluation samples at it
-    if algorithm.source == "demonstrations" and top.get("temperature", usual_temperature) != usual_temperature:
-        raise UserError("--temperature does nothing to what SFT learns. To evaluate at it, give it to sample.py.")
-    layers = [algorithm.defaults, suggested, top]
-    values = settle(Config, layers, algorithm.settings, algorithm.source)
+    _refuse_unused(chosen, recipe, suggested)
+    values = settle(Config, [algorithm.defaults, suggested, top], algorithm.settings, algorithm.source)
     # A rate that the user did not give is meant for all the weights, unless it is that of a recipe for LoRA.
     for rate in ("lr", "critic_lr"):
         factor = _LORA_LR_FACTOR if values["lora_rank"] else 1

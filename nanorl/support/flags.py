@@ -2,40 +2,54 @@
 
 import argparse
 import dataclasses
+import inspect
 import os
+import re
 import shlex
 import subprocess
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from nanorl.support.console import UserError, brief, flag
-from nanorl.support.settings import checked_as_flags, default_of, kinds_of, unknown_setting
+from nanorl.support.settings import checked_as_flags, defaults_of, kinds_of, unknown_setting
+
+
+class HelpPage(NamedTuple):
+    groups: Mapping[str, Sequence[str]]  # a title -> its settings. A setting that is in no group is not shown.
+    defaults: Mapping[str, object]
+    examples: str = ""
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. --help lists the flags.")
+        raise UserError(f"{message}. --help-all lists the flags.")
 
 
 def parse_flags(
-    settings: Any, argv: Sequence[str], *, program: str, first: Sequence[str] = (), positional: str = ""
+    settings: Any, argv: Sequence[str], *, program: str, page: HelpPage | None = None, positional: str = ""
 ) -> dict[str, Any]:
-    """The settings that `argv` gives, and only those. In --help, the `first` ones lead."""
-    usage = f"{program} [flags]" + (f" [{positional}]" if positional else "")
-    parser = _Parser(program, usage, settings.__doc__.partition("\n\n")[0], allow_abbrev=False)
-    parser.argument_default = argparse.SUPPRESS
-    more = parser.add_argument_group("more options") if first else parser
+    """The settings that `argv` gives, and only those."""
     fields = {field.name: field for field in dataclasses.fields(settings)}
-    for name in dict.fromkeys([*first, *fields]):
-        options = _options(fields[name], kinds_of(settings)[name], name == positional)
-        group = parser if name in first else more
-        group.add_argument(name if name == positional else flag(name), **options)
+    page = page or HelpPage({"Flags": list(fields)}, defaults_of(settings))
+    usage = f"{program} [flags]" + (f" [{positional}]" if positional else "")
+    parser = _Parser(program, usage, inspect.cleandoc(settings.__doc__).partition("\n\n")[0], page.examples)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
+    parser.add_argument("--help-all", action="help", help="show every flag and exit")
+    shown = {}
+    for title, names in page.groups.items():
+        shown |= dict.fromkeys(names, parser.add_argument_group(title))
+    for name in dict.fromkeys([*shown, *fields]):
+        options = _options(fields[name], kinds_of(settings)[name], page.defaults[name], name == positional)
+        if name not in shown:
+            options["help"] = argparse.SUPPRESS
+        shown.get(name, parser).add_argument(name if name == positional else flag(name), **options)
 
     given, unknown = parser.parse_known_args(argv)
     for word in unknown:
-        if word.startswith("--"):
-            raise unknown_setting(word.partition("=")[0], [flag(name) for name in fields])
+        if word.startswith("--") or (not positional and re.match(r"[a-z_.]+=", word)):  # verl takes NAME=VALUE
+            raise unknown_setting(word.partition("=")[0], fields, vars(given).get("algo"), flag)
     positionals = getattr(given, positional, None)
     if isinstance(positionals, list):  # argparse stops collecting them at a flag
         positionals += unknown
@@ -44,11 +58,11 @@ def parse_flags(
     return checked_as_flags(settings, vars(given))
 
 
-def _options(field: "dataclasses.Field[Any]", kind: Any, is_positional: bool) -> dict[str, Any]:
+def _options(field: "dataclasses.Field[Any]", kind: Any, default: object, is_positional: bool) -> dict[str, Any]:
     """The keyword arguments of `add_argument`."""
     help = field.metadata["help"]
-    if default_of(field) not in (None, (), {}) and kind is not bool:
-        help += f" (default: {field.default})"
+    if default not in (None, (), {}) and default is not False:
+        help += f" (default: {default})"
     options: dict[str, Any] = {"help": help.replace("%", "%%")}
     is_repeatable = typing.get_origin(kind) in (tuple, dict)
     if is_positional:

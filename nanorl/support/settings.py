@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from nanorl.support.console import UserError, brief, flag
+from nanorl.support.peer_names import PEER_NAMES
 
 _LIMITS = {
     "least": (operator.ge, "at least"),
@@ -36,12 +37,9 @@ def setting(default: Any, help: str, check: Callable[[str, Any], Any] | None = N
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def default_of(field: "dataclasses.Field[Any]") -> Any:
-    return field.default_factory() if callable(field.default_factory) else field.default
-
-
 def defaults_of(settings: Any) -> dict[str, Any]:
-    return {field.name: default_of(field) for field in dataclasses.fields(settings)}
+    fields = dataclasses.fields(settings)
+    return {each.name: each.default_factory() if callable(each.default_factory) else each.default for each in fields}
 
 
 @functools.cache
@@ -54,9 +52,12 @@ def kinds_of(settings: Any) -> dict[str, Any]:
     return kinds
 
 
-def unknown_setting(name: str, known: Collection[str]) -> UserError:
-    close = difflib.get_close_matches(name, known, n=1)
-    hint = f"Did you mean {close[0]}?" if close else "--help lists them."
+def unknown_setting(name: str, known: Collection[str], algo: object, spell: Callable[[str], str] = str) -> UserError:
+    word = name.lstrip("-").replace("-", "_").rpartition(".")[2]  # verl's names have dots
+    meant = [ours for ours in known if word in PEER_NAMES.get(ours, ())] or difflib.get_close_matches(word, known)
+    if (word, algo) == ("beta", "dpo"):
+        meant = ["dpo_beta"]
+    hint = f"Did you mean {spell(meant[0])}?" if meant else "See --help-all."
     return UserError(f"there is no setting {name}. {hint}")
 
 
@@ -66,7 +67,7 @@ def checked(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for name, value in values.items():
         if name not in known:
-            raise unknown_setting(name, known)
+            raise unknown_setting(name, known, values.get("algo"))
         field = known[name]
         if value is None and field.default is None:
             result[name] = None

@@ -1,0 +1,28 @@
+"""What TRL and verl call our settings, where the spelling alone would suggest no setting, or the wrong one."""
+
+PEER_NAMES = {
+    "algo": ("loss_type", "adv_estimator", "scale_rewards", "importance_sampling_level"),
+    "model": ("model_name_or_path", "path"),
+    "data": ("dataset_name", "train_dataset", "train_files"),
+    "eval_data": ("val_files",),
+    "reward": ("reward_funcs", "reward_weights", "custom_reward_function"),
+    "steps": ("max_steps", "num_train_epochs", "total_epochs", "total_training_steps"),
+    "prompts_per_step": ("generation_batch_size", "train_batch_size", "gradient_accumulation_steps"),
+    "group_size": ("num_generations", "n"),
+    "max_new_tokens": ("max_completion_length", "max_response_length", "response_length"),
+    "epochs": ("num_iterations", "num_ppo_epochs"),
+    "micro_batch_tokens": ("per_device_train_batch_size", "ppo_max_token_len_per_gpu"),
+    "lr": ("learning_rate",),
+    "lr_decay": ("lr_scheduler_type",),
+    "kl_coef": ("beta", "kl_loss_coef", "use_kl_loss"),
+    "clip_low": ("epsilon", "cliprange", "clip_ratio"),
+    "clip_high": ("epsilon_high",),
+    "overlong_mask": ("mask_truncated_completions",),
+    "dtype": ("bf16", "fp16"),
+    "out": ("output_dir", "default_local_dir"),
+    "resume": ("resume_from_checkpoint",),
+    "save_every": ("save_steps", "save_freq"),
+    "keep_checkpoints": ("save_total_limit",),
+    "eval_every": ("eval_steps", "test_freq"),
+    "logger": ("report_to",),
+}
