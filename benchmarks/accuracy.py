@@ -10,6 +10,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from step import peft_config, trl_config
@@ -147,6 +148,9 @@ def main() -> None:
     config = nanorl.Config(
         model=MODEL, task="word-problems", lora_rank=8, lr=LEARNING_RATE, seed=given.seed, device="cpu", out=out
     )
+    if given.small:
+        config = replace(config, steps=STEPS_OF_A_TURN, prompts_per_step=2, group_size=2, eval_problems=2)
+        given.target, given.trl_rows = 0.0, 4
     if given.side:
         side = Side(config, given.target)
         return run_trl(side, given.trl_rows) if given.side == "TRL" else run_ours(side)

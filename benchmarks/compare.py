@@ -1,18 +1,17 @@
-"""Compare the algorithms at an equal budget of sampled tokens. Prints a table, and writes curves and a plot.
+"""The algorithms at an equal budget of sampled tokens, for the tables `algorithms` and `distillation` of tables.py.
 
 Within a seed, every algorithm starts from the same warmed-up tiny model. Each keeps its own defaults.
 DAPO's discarded groups and ReMax's greedy answers count towards the budget.
 
-With `--algos grpo distill`, each seed first gets a teacher: GRPO's default run. Its tokens do not count.
+For distillation, each seed first gets a teacher: GRPO's default run. Its tokens do not count.
 """
 
-import argparse
 import contextlib
 import csv
 import io
 import multiprocessing
 import os
-import tempfile
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,17 +22,18 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import nanorl
+from nanorl.report.comparison import Result
 from nanorl.report.intervals import mean_of
 from nanorl.run.algorithms import load_algorithm
 from nanorl.run.config import values_of
 from nanorl.storage.run_folder import read_log
 
-ALGORITHMS = ["reinforce", "rloo", "remax", "ppo", "grpo", "dr-grpo", "dapo"]
 BUDGETS = {"addition": 120_000, "sorting": 100_000}
 # A step's batch, for every algorithm without a teacher.
 PROMPTS = {"addition": 64, "sorting": 16}
 GROUP_SIZES = {"addition": 4, "sorting": 8}
 SEEDS = 5
+SMALL = {"start_steps": 0, "eval_problems": 4, "token_budget": 100}
 
 
 class Point(NamedTuple):
@@ -68,17 +68,20 @@ def from_start(start: Path, **settings: Any) -> nanorl.Config:
     return nanorl.Config(**with_tiny_defaults | {"model": start, "save_every": 0})
 
 
-def measure(tasks: list[str], algorithms: list[str], work: Path) -> tuple[list[Point], list[nanorl.Config]]:
+def measure(
+    tasks: list[str], algorithms: list[str], work: Path, small: bool
+) -> tuple[list[Point], list[nanorl.Config]]:
     starts, teachers, runs = [], [], []
     for task in tasks:
-        for seed in range(SEEDS):
+        for seed in range(2 if small else SEEDS):
             start, teacher = work / f"{task}-{seed}", work / f"{task}-{seed}-teacher"
             shared = {"task": task, "seed": seed, "quiet": True, "eval_greedy": False, "eval_problems": 500}
+            shared |= SMALL if small else {}
             starts.append(nanorl.Config(**shared, steps=0, out=start))
             if any(load_algorithm(algo).teacher for algo in algorithms):
                 teachers.append(from_start(start, **shared, eval_every=0, out=teacher))
             shared |= {"prompts_per_step": PROMPTS[task], "group_size": GROUP_SIZES[task]}
-            shared |= {"steps": 10**6, "token_budget": BUDGETS[task]}
+            shared |= {"steps": 10**6, "token_budget": shared.get("token_budget", BUDGETS[task])}
             for algo in algorithms:
                 own = shared | {"algo": algo, "eval_every": 15, "out": f"{start}-{Path(algo).stem}"}
                 if load_algorithm(algo).teacher:  # the same number of samples, each with its own prompt
@@ -89,29 +92,17 @@ def measure(tasks: list[str], algorithms: list[str], work: Path) -> tuple[list[P
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 8)) as pool:
         pool.map(train, starts, chunksize=1)
         for curve in pool.imap(train, teachers):
-            print(f"teacher: {curve[-1]}", flush=True)
+            print(f"teacher: {curve[-1]}", file=sys.stderr)
         for done, curve in enumerate(pool.imap(train, runs), 1):
-            print(f"{done} of {len(runs)}: {curve[-1]}", flush=True)
+            print(f"{done} of {len(runs)}: {curve[-1]}", file=sys.stderr)
             points += curve
     return points, runs
 
 
 def accuracies(points: list[Point], task: str, algo: str, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
     """[seeds, tokens], in percent. Runs evaluate by steps, so their curves are read between points."""
-    runs = [[p for p in points if p[:3] == (task, algo, seed)] for seed in range(SEEDS)]
+    runs = [[p for p in points if p[:3] == (task, algo, seed)] for seed in sorted({p.seed for p in points})]
     return 100 * np.array([np.interp(tokens, [p.tokens for p in run], [p.accuracy for p in run]) for run in runs])
-
-
-def print_table(task: str, algorithms: list[str], runs: list[nanorl.Config]) -> None:
-    """The end of each run, against GRPO's."""
-    in_order = sorted(algorithms, key=lambda algo: algo != "grpo")
-    folders = [str(run.out) for algo in in_order for run in runs if (run.task, run.algo) == (task, algo)]
-    table = nanorl.compare(folders)
-    results = [replace(result, label=algo) for result, algo in zip(table.results, in_order, strict=True)]
-    head, *rows = replace(table, results=results).cells()
-    print(f"\n{task}, {BUDGETS[task]:,} tokens\n")
-    for row in [head, ["---"] * len(head), *rows]:
-        print("|", " | ".join(row), "|")
 
 
 def draw(points: list[Point], tasks: list[str], algorithms: list[str], plot: Path) -> None:
@@ -129,22 +120,14 @@ def draw(points: list[Point], tasks: list[str], algorithms: list[str], plot: Pat
     figure.savefig(plot, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=BUDGETS, default=list(BUDGETS))
-    parser.add_argument("--algos", nargs="+", default=ALGORITHMS, help="names, or your own .py files")
-    parser.add_argument("--out", type=Path, default=Path("runs/comparison"), help="gets curves.csv and curves.png")
-    parser.add_argument("--keep", type=Path, help="keep the runs here, and go on from those that it holds")
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        points, runs = measure(args.tasks, args.algos, (args.keep or Path(scratch)).resolve())
-        for task in args.tasks:
-            print_table(task, args.algos, runs)
-    with (args.out / "curves.csv").open("w", newline="", encoding="utf-8") as file:
+def final_results(tasks: list[str], algorithms: list[str], out: Path, small: bool) -> dict[str, list[Result]]:
+    """For each task, each algorithm's last evaluation against the first algorithm's. The curves go into `out`."""
+    points, runs = measure(tasks, algorithms, out, small)
+    with (out / "curves.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, lineterminator="\n").writerows([Point._fields, *points])
-    draw(points, args.tasks, args.algos, args.out / "curves.png")
-
-
-if __name__ == "__main__":
-    main()
+    draw(points, tasks, algorithms, out / "curves.png")
+    results = {}
+    for task in tasks:
+        folders = [str(run.out) for algo in algorithms for run in runs if (run.task, run.algo) == (task, algo)]
+        results[task] = nanorl.compare(folders).results
+    return results

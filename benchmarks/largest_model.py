@@ -1,5 +1,6 @@
-"""The largest model that fits each of three GPU set-ups, according to the estimator behind --dry-run."""
+"""The largest model that fits each of three GPU set-ups, by the estimate of --dry-run: the table `what-fits`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from nanorl import Config
@@ -17,7 +18,7 @@ SHAPES = [
     (8192, 80, 64, 8, 29568, False),
 ]
 # A name -> its ranks, and each card's gigabytes. Each computes in 16 bits: a T4 in float16, and the others in bf16.
-SETUPS = {"T4, 16 GB, float16": (1, 16), "RTX 4090, 24 GB, bf16": (1, 24), "8 x H100, 80 GB, bf16": (8, 80)}
+SETUPS = {"T4, 16 GB": (1, 16), "RTX 4090, 24 GB": (1, 24), "8 × H100, 80 GB": (8, 80)}
 FLAGS: dict[str, dict[str, Any]] = {
     "none": {},
     "`--lora-rank 8`": {"lora_rank": 8},
@@ -40,19 +41,15 @@ def largest(config: Config, ranks: int, capacity: int) -> str:
         )
         need = memory.estimate(config, arch, device="cuda", itemsize=2, ranks=ranks, prompt=512, sampler_rows=32)
         if need.fits(capacity * memory.GB):
-            on_card, on_host = need.total / memory.GB, ranks * need.host_total / memory.GB
-            best = f"{memory.parameter_count(arch) / 1e9:.1f}B ({on_card:.0f} GB, RAM {on_host:.0f} GB)"
+            on_host = ranks * need.host_total / memory.GB
+            best = f"{memory.parameter_count(arch) / 1e9:.1f}B ({on_host:.0f})"
     return best
 
 
-def main() -> None:
-    print("| | More flags |", " | ".join(SETUPS), "|\n|---|---|" + "---|" * len(SETUPS))
+def rows() -> Iterator[list[str]]:
+    yield ["`--algo`", "More flags", *SETUPS]
     for algo in ("grpo", "ppo"):
         for label, flags in FLAGS.items():
             sizes = {"prompts_per_step": 64, "max_new_tokens": 1024, "kl_coef": 0.001, "activation_checkpointing": True}
             config = Config(algo=algo, model="any", task="gsm8k", **sizes, **flags)
-            print(f"| {algo} | {label} |", " | ".join(largest(config, *setup) for setup in SETUPS.values()), "|")
-
-
-if __name__ == "__main__":
-    main()
+            yield [f"`{algo}`", label, *(largest(config, *setup) for setup in SETUPS.values())]

@@ -25,6 +25,7 @@ def main() -> None:
     given = flags(__doc__).parse_args()
     if given.side:
         function, tokens = SIDES[given.side]
+        tokens //= 256 if given.small else 1
         hidden, weight = (torch.randn(n, WIDTH, dtype=DTYPE).mul_(0.3).requires_grad_() for n in (tokens, VOCAB))
         chosen, turn = torch.randint(VOCAB, (tokens,)), Turn()
         turn.memory_before = hardware.peak_memory(CPU) or 0
@@ -43,7 +44,8 @@ def main() -> None:
         "memory_growth": long["peak_memory_gb"] / chunked["peak_memory_gb"],
     }
     words = "{:.2f} of the naive memory and {:.2f} of its time; 4 times the tokens take {:.2f} times the memory"
-    conclude(words.format(*ratios.values()), ratios, given.json)
+    sides = dict(zip(SIDES, (plain, chunked, long), strict=True))
+    conclude(words.format(*ratios.values()), ratios | {"sides": sides}, given.json)
 
 
 if __name__ == "__main__":

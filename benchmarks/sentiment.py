@@ -1,18 +1,17 @@
-"""What did the sentiment recipe learn? `python benchmarks/sentiment.py runs/sft runs/ppo`
+"""What did the sentiment recipe learn? This judges its models, for the table `rlhf` of tables.py.
 
 Each model continues the same held-out openings. The judge is a classifier that no stage of training saw, and needs
 transformers. The KL is from the first model.
 """
 
-import argparse
 import itertools
-import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from nanorl import Config, Rollouts, UserError
+from nanorl import Config, Rollouts
 from nanorl.engine.batching import map_rows
 from nanorl.logprobs import token_logprobs
 from nanorl.model import Transformer
@@ -36,26 +35,17 @@ def mean_kl(batch: Rollouts, reference: Transformer, temperature: float) -> floa
     return float((batch.sampler_logp - ref_logp).sum(-1).mean())
 
 
-def main() -> None:
+def judged(models: dict[str, Path], data: str | None, most_openings: int | None) -> Iterator[list[str]]:
+    """For each model: its label, the share of positive continuations with its interval, the KL, and the diversity."""
     from transformers import pipeline
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", help="run folders, the starting model first")
-    parser.add_argument("--data", type=Path, help="as for train.py; without it, the sentences are downloaded")
-    given = parser.parse_args()
-    config, sources = Config(recipe="sentiment", reward="answer"), [Pretrained(name) for name in given.models]
-    held_out = sentiment.load(given.data, pairs=False, settings=config).held_out
-    openings = list(dict.fromkeys(str(problem.prompt) for problem in held_out))
-    judge, reference = pipeline("text-classification", JUDGE, device="cpu"), sources[0].load()
+    config = Config(recipe="sentiment", reward="answer")
+    held_out = sentiment.load(Path(data) if data else None, pairs=False, settings=config).held_out
+    openings = list(dict.fromkeys(str(problem.prompt) for problem in held_out))[:most_openings]
+    sources = {label: Pretrained(folder) for label, folder in models.items()}
+    judge, reference = pipeline("text-classification", JUDGE, device="cpu"), next(iter(sources.values())).load()
 
-    def positive(texts: list[str]) -> str:
-        share = sum(verdict["label"] == "POSITIVE" for verdict in judge(texts, batch_size=32)) / len(texts)
-        low, high = wilson(share, len(texts))
-        return f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-
-    print(f"{len(openings)} held-out openings, with 95% intervals\n")
-    print("| Model | Positive | With its opening | KL | Distinct word pairs | Tokens | Example |\n" + "|---" * 7 + "|")
-    for name, source in zip(given.models, sources, strict=True):
+    for label, source in sources.items():
         tokenizer = source.tokenizer
         episodes = generate(
             source.load(),
@@ -65,16 +55,13 @@ def main() -> None:
             stop_ids=tokenizer.stop_ids,
             temperature=config.temperature,
         )
-        texts, batch = [tokenizer.text(e.completion) for e in episodes], Rollouts.of(episodes, torch.device("cpu"))
-        whole = [opening + text for opening, text in zip(openings, texts, strict=True)]
-        print(
-            f"| {name} | {positive(texts)} | {positive(whole)} | {mean_kl(batch, reference, config.temperature):.1f} "
-            f"| {distinct_pairs(texts):.0%} | {batch.acted.sum() / len(batch):.1f} | {texts[0]!r} |"
-        )
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+        texts = [tokenizer.text(episode.completion) for episode in episodes]
+        share = sum(verdict["label"] == "POSITIVE" for verdict in judge(texts, batch_size=32)) / len(texts)
+        low, high = wilson(share, len(texts))
+        kl = mean_kl(Rollouts.of(episodes, torch.device("cpu")), reference, config.temperature)
+        yield [
+            label,
+            f"{share:.1%} ({100 * low:.1f} to {100 * high:.1f})",
+            f"{kl:z.1f}",
+            f"{distinct_pairs(texts):.0%}",
+        ]

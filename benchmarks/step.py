@@ -43,7 +43,14 @@ def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
     return [float(row % GROUP) for row in range(len(completion_ids))]
 
 
-def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: int = 0, dtype: str = "auto") -> None:
+def run_ours(
+    asked: list[Any],
+    turn: Turn,
+    prompts: int = PROMPTS,
+    lora_rank: int = 0,
+    dtype: str = "auto",
+    new_tokens: int = NEW_TOKENS,
+) -> None:
     """A run like that of the training command, with its default memory settings."""
     folder = Path(tempfile.mkdtemp())
     data = folder / "rows.jsonl"
@@ -55,7 +62,7 @@ def run_ours(asked: list[Any], turn: Turn, prompts: int = PROMPTS, lora_rank: in
         reward=f"{__file__}:varied",
         prompts_per_step=prompts,
         group_size=GROUP,
-        max_new_tokens=NEW_TOKENS,
+        max_new_tokens=new_tokens,
         kl_coef=KL,
         mini_batches=1,
         lora_rank=lora_rank,
@@ -96,7 +103,9 @@ def trl_config(dtype: torch.dtype = DTYPE, **settings: Any) -> Any:
     )
 
 
-def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int, dtype: torch.dtype) -> None:
+def run_trl(
+    asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int, dtype: torch.dtype, new_tokens: int
+) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOTrainer
@@ -115,7 +124,7 @@ def run_trl(asked: list[Any], turn: Turn, rows_at_once: int, lora_rank: int, dty
         per_device_train_batch_size=rows_at_once,
         gradient_accumulation_steps=PROMPTS * GROUP // rows_at_once,
         num_generations=GROUP,
-        max_completion_length=NEW_TOKENS,
+        max_completion_length=new_tokens,
         beta=KL,
         max_steps=100,
     )
@@ -162,10 +171,11 @@ def main() -> None:
     given = parser.parse_args()
     dtype = DTYPE if given.dtype == "auto" else getattr(torch, given.dtype)
     asked, turn = questions(given.data)[: PROMPTS * (given.rounds + 1)], Turn(warm_up=True)
+    asked, new_tokens = (["Hi"] * len(asked), 2) if given.small else (asked, NEW_TOKENS)
     if given.side == "TRL":
-        return run_trl(asked, turn, given.trl_rows, given.lora_rank, dtype)
+        return run_trl(asked, turn, given.trl_rows, given.lora_rank, dtype, new_tokens)
     if given.side:
-        return run_ours(asked, turn, lora_rank=given.lora_rank, dtype=given.dtype)
+        return run_ours(asked, turn, lora_rank=given.lora_rank, dtype=given.dtype, new_tokens=new_tokens)
     figures = take_turns(["nanorl", "TRL"], given.rounds, {"TRL": ALLOCATOR})
     tokenizer, ours = Pretrained(MODEL).tokenizer, figures["nanorl"]
     prompt_tokens = sum(len(tokenizer.encode_prompt(question)) for question in asked[PROMPTS:]) / given.rounds
@@ -174,7 +184,7 @@ def main() -> None:
     words = (
         f"{ratios['speedup']:.2f} times TRL's speed, and {ratios['floor_ratio']:.2f} times the floor of {least:.1f} s"
     )
-    conclude(words, figures | ratios, given.json, dtype)
+    conclude(words, figures | ratios | {"floor": least}, given.json, dtype)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def flags(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
     parser.add_argument("--data", help="GSM8K's folder; without it, it is downloaded")
     parser.add_argument("--rounds", type=int, default=rounds, help="timed turns for each side")
     parser.add_argument("--json", action="store_true", help="end with one JSON object")
+    parser.add_argument("--small", action="store_true", help="only check that it runs: the figures mean nothing")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     return parser
 
@@ -121,6 +122,7 @@ def take_turns(
         seconds, tokens = [row["seconds"] for row in rows], statistics.median(row["tokens"] for row in rows)
         rate, peak = statistics.median(row["tokens"] / row["seconds"] for row in rows), rows[-1]["peak"] / 1e9
         figures[side] = {"seconds": statistics.median(seconds), "tokens": tokens, "rate": rate, "peak_memory_gb": peak}
+        figures[side] |= {"fastest": min(seconds), "slowest": max(seconds)}
         print(f"| {side} | {spread(seconds)} | {tokens:,.0f} | {rate:,.0f} | {peak:.2f} GB |", flush=True)
     return figures
 

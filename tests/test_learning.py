@@ -68,10 +68,9 @@ def test_with_lora_it_learns_them_to_eighty_percent(tmp_path):
 
 
 def test_distillation_beats_grpo_by_ten_points_at_an_equal_budget(tmp_path):
-    arguments = ["--tasks", "addition", "--algos", "grpo", "distill", "--out", tmp_path]
-    table = run(sys.executable, "benchmarks/compare.py", *arguments, timeout=3000).stdout
-    difference = table.splitlines()[-1].split("|")[4]
-    assert float(difference.split()[0]) >= 0.1
+    table = run(sys.executable, "benchmarks/tables.py", "distillation", "--out", tmp_path, timeout=3000).stdout
+    difference = table.splitlines()[-1].split("|")[3]
+    assert float(difference.split()[0]) >= 10
 
 
 def test_smollm2_comes_closer_to_its_larger_sibling(tmp_path):
@@ -127,13 +126,10 @@ def test_the_gpu_check_passes_its_rehearsal():
 
 
 def test_the_sentiment_recipe_pleases_a_judge_that_it_never_saw(public_data, tmp_path):
-    data, (sft, judge, ppo) = public_data / "reviews", (tmp_path / name for name in ("sft", "reward", "ppo"))
-    command(sft, recipe="sentiment", data=data, algo="sft")
-    command(judge, recipe="sentiment", data=data, algo="reward")
-    command(ppo, recipe="sentiment", data=data, model=sft, reward=judge)
-    assert metrics(judge)[-1]["eval/accuracy"] >= 0.85
-    table = run(sys.executable, "benchmarks/sentiment.py", sft, ppo, "--data", data, timeout=1000).stdout
-    before, after = (float(line.split("|")[2].partition("%")[0]) for line in table.splitlines()[-2:])
+    arguments = ["rlhf", "--data", public_data / "reviews", "--out", tmp_path]
+    table = run(sys.executable, "benchmarks/tables.py", *arguments, timeout=6000).stdout
+    assert metrics(tmp_path / "reward")[-1]["eval/accuracy"] >= 0.85
+    before, after, _ = (float(line.split("|")[2].partition("%")[0]) for line in table.splitlines()[-3:])
     assert before < 70 and after >= 85
 
 
