@@ -1,4 +1,4 @@
-"""The library is laid out as docs/architecture.md says, and the README's reading path is true."""
+"""The library is laid out as docs/contributing.md says, and the README's reading path is true."""
 
 import ast
 import graphlib

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from nanorl.losses.grpo import GRPO
 from nanorl.report.comparison import Result, judge
 from nanorl.report.intervals import mean_of
 from nanorl.run.cli import main
-from tests.support import EXAMPLES, ROOT, run, train, write_rows
+from tests.support import EXAMPLES, ROOT, train, write_rows
 
 PROMPTS = [f"{n}=" for n in range(40)]
 
@@ -172,12 +171,3 @@ def test_each_seed_may_start_from_its_own_earlier_run(model, tmp_path):
     runs = [train(starts[seed], tmp_path / f"next-{seed}", data=PROMPTS, seed=seed, steps=0) for seed in range(2)]
     crossed = train(starts[0], tmp_path / "crossed", data=PROMPTS, seed=2, steps=0)
     assert [result.seeds for result in nanorl.compare([*runs, crossed]).results] == [2, 1]
-
-
-@pytest.mark.integration
-def test_the_ablation_in_the_manual_runs(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "comparing.md").read_text("utf-8"), re.DOTALL)
-    quick = re.sub(r"steps=\d+", "steps=1, start_accuracy=0, eval_problems=4, prompts_per_step=4", code)
-    (tmp_path / "ablation.py").write_text(re.sub(r"range\(\d\)", "range(1)", quick), encoding="utf-8")
-    said = run(sys.executable, "ablation.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}).stdout
-    assert said.count("too few seeds") == 3

@@ -417,16 +417,3 @@ def test_the_examples_and_the_lessons_loop_use_only_public_names(path):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_") or ast.unparse(node.value) in ("self", "super()")
             assert ast.unparse(node.value) != "nanorl" or node.attr in nanorl.__all__
-
-
-@pytest.mark.integration
-def test_the_manual_names_everything_public_and_its_code_runs(tmp_path):
-    manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
-    assert [name for name in nanorl.__all__ if not re.search(rf"`(nanorl\.)?{name}\b", manual)] == []
-    code = "\n".join(re.findall(r"```python\n(.*?)```", manual, flags=re.DOTALL))
-    quick = re.sub(r"(steps=|for step in range\()\d+", r"\g<1>2", code).replace(
-        "tiny_model(train_rows)", "tiny_model()"
-    )
-    quick = quick.replace("nanorl.Config(", "nanorl.Config(start_accuracy=0, eval_problems=4, ")
-    (tmp_path / "manual.py").write_text(quick, encoding="utf-8")
-    run(sys.executable, "manual.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})

@@ -1,4 +1,4 @@
-"""The lessons' text: its quoted code is current, its links lead somewhere, and GitHub can render its maths."""
+"""The lessons' text: its quoted code is current, and GitHub can render its maths."""
 
 import re
 import shlex
@@ -10,24 +10,12 @@ import torch
 from lessons import excerpts, grading, lab
 from lessons.worlds import Words
 from nanorl import token_logprobs
+from tests.pages import anchor_of, prose, text_of
 from tests.support import ROOT
 
 COURSE_PAGES = sorted(grading.COURSE.rglob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), *COURSE_PAGES]
 KATEX = Path("/usr/share/javascript/katex/katex.min.js")  # Debian's libjs-katex
 each_lesson = pytest.mark.parametrize("lesson", grading.lessons(), ids=lambda path: path.name)
-
-
-def text_of(page):
-    return page.read_text(encoding="utf-8")
-
-
-def anchor_of(heading):
-    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-
-
-def prose(page):
-    return re.sub(r"^```.*?^```$", "", text_of(page), flags=re.DOTALL | re.MULTILINE)
 
 
 @each_lesson
@@ -53,21 +41,6 @@ def test_a_stale_quote_is_replaced_and_a_lost_name_is_an_error():
     assert "stale" not in excerpts.refreshed(page) and "def k1(" in excerpts.refreshed(page)
     with pytest.raises(LookupError, match="k9"):
         excerpts.refreshed(page.replace("k1", "k9"))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_every_link_leads_to_its_file_heading_or_test(page):
-    for label, target in re.findall(r"\[([^\]]*)\]\((?!http)([^)\s]+)\)", prose(page)):
-        name, _, anchor = target.partition("#")
-        path = page.parent / name if name else page
-        assert path.exists(), target
-        if anchor and path.suffix == ".html":
-            assert f'id="{anchor}"' in text_of(path), target
-        elif anchor:
-            headings = re.findall(r"^#+ (.*)", prose(path), flags=re.MULTILINE)
-            assert anchor in map(anchor_of, headings), target
-        if test := re.fullmatch(r"`(test_\w+)`", label):
-            assert f"def {test[1]}(" in text_of(path), label
 
 
 ORDER = [

@@ -152,7 +152,9 @@ def test_a_handout_has_no_solution_and_no_dead_link(handout):
 @pytest.mark.integration
 def test_the_guides_private_exercise_is_marked_and_stays_private(handout, tmp_path):
     course = shutil.copytree(handout, tmp_path / "course")
-    stub, private = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "teaching.md").read_text("utf-8"), re.DOTALL)
+    stub, private = re.findall(
+        r"```python\n(.*?)```", (ROOT / "lessons/teaching/README.md").read_text("utf-8"), re.DOTALL
+    )
     (course / "lessons/04_baselines/median.py").write_text(stub)
     (course / "lessons/04_baselines/private.py").write_text(private)
     answer = stub.replace("raise NotImplementedError", "return reward - reward.median(-1, keepdim=True).values")
