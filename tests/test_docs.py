@@ -102,6 +102,10 @@ def check_other_program(words):
         assert words[0] in ("python", "pip", "source", "pytest"), words
 
 
+def fewer(steps):
+    return steps and steps // 20 + 1
+
+
 def run_command(words):
     arguments = as_nanorl(words)
     if arguments is None:
@@ -127,8 +131,9 @@ def small_world(tmp_path, monkeypatch, publisher):
 
     full_size = Config.__init__
 
-    def small(config, **settings):  # it keeps the steps that a page gives, because a later command may name one
-        full_size(config, **(settings if settings.get("resume") else {"steps": 2} | settings | SMALL))
+    def small(config, **settings):
+        settings["steps"] = fewer(settings.get("steps", 20))
+        full_size(config, **(settings if settings.get("resume") else settings | SMALL))
 
     monkeypatch.setattr(Config, "__init__", small)
     monkeypatch.setattr(nanorl, "tiny_model", functools.partial(nanorl.tiny_model, accuracy=0))
@@ -153,7 +158,7 @@ def test_a_pages_commands_and_code_run_in_order(page, small_world):
         elif language == "json":
             json.loads(block)
         elif not language:
-            for words in commands(block):
+            for words in commands(re.sub(r"(?<=/step-)\d+", lambda step: str(fewer(int(step[0]))), block)):
                 run_command(words)
         else:
             assert language in ("python", "text")
@@ -167,7 +172,7 @@ def documented_tables():
 
 @pytest.mark.integration
 def test_the_docs_show_each_table_of_the_benchmarks_once(tmp_path):
-    listed = re.findall(r"^  ([a-z-]+) +[A-Z]", run(sys.executable, TABLES, "--help").stdout, flags=re.MULTILINE)
+    listed = re.findall(r"^  ([a-z][a-z-]+) +[A-Z]", run(sys.executable, TABLES, "--help").stdout, flags=re.MULTILINE)
     assert sorted(name for name, _ in documented_tables()) == sorted(listed)
     table = run(sys.executable, TABLES, "what-fits", "--out", tmp_path).stdout.partition("\n\n")[2]
     assert table.count("\n") > 2 and table in text_of(ROOT / "docs" / "scaling.md"), "run: tables.py what-fits"
