@@ -37,7 +37,7 @@ def parse_flags(
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
     parser.add_argument("--help-all", action="help", help="show every flag and exit")
-    shown = {}
+    shown: dict[str, Any] = {}  # a setting -> its group
     for title, names in page.groups.items():
         shown |= dict.fromkeys(names, parser.add_argument_group(title))
     for name in dict.fromkeys([*shown, *fields]):
