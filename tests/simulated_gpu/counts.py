@@ -41,7 +41,8 @@ def table(card, folder, layers=LAYERS):
         return [card.counts[name] for name in COLUMNS]
 
     def for_one_more(work, few, many):
-        work(few)  # this checks the kernels, and records the graph
+        for size in (few, many):  # this checks the kernels, and records the graphs
+            work(size)
         pairs = zip(counted(work, few), counted(work, many), strict=True)
         return [(larger - smaller) / (many - few) for smaller, larger in pairs]
 
