@@ -20,8 +20,7 @@ LIBRARY = nanorl.__file__.removesuffix("__init__.py")
 @dataclass(eq=False)
 class Allocation:
     storage: weakref.ref  # it gives None once the memory is freed
-    address: int
-    size: int
+    addresses: range
     pool: "Pool | None"
 
 
@@ -70,7 +69,8 @@ class Card:
             del self.allocations[key]
             self._take(-size, pool)
 
-        self.allocations[key] = Allocation(weakref.ref(storage, free), storage.data_ptr(), size, pool)
+        addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        self.allocations[key] = Allocation(weakref.ref(storage, free), addresses, pool)
         self._take(size, pool)
         if self.used > self.memory:
             raise torch.OutOfMemoryError(f"CUDA out of memory on the {self.name}: {size:,} bytes at {caller()}")
@@ -86,9 +86,9 @@ class Card:
     def at_address(self, address, dtype):
         """The card's memory from this address to the end of its allocation, as a kernel would find it."""
         for allocation in list(self.allocations.values()):
-            if 0 <= address - allocation.address < allocation.size:
+            if address in allocation.addresses:
                 whole = torch.empty(0, dtype=dtype).set_(allocation.storage())
-                return whole[(address - allocation.address) // dtype.itemsize :]
+                return whole[(address - allocation.addresses.start) // dtype.itemsize :]
         raise self.error("an illegal memory access: a kernel was given the address of freed memory")
 
     def before_writing(self, tensors):

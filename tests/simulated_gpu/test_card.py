@@ -99,6 +99,8 @@ def test_an_address_holds_only_until_its_memory_is_freed(card):
     address = x[2:].data_ptr()
     with unwatched():
         assert card.at_address(address, x.dtype).tolist() == [2, 3]
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        card.at_address(address + 8, torch.float32)
     del x
     with pytest.raises(RuntimeError, match="illegal memory access"):
         card.at_address(address, torch.float32)
