@@ -16,7 +16,7 @@ test-integration: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'
 
 test-simulated-gpu: .venv/dev
-	$(BIN)/pytest -n 2 -m simulated_gpu
+	$(BIN)/pytest -n 2 --dist worksteal -m simulated_gpu
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow -n 2 -v

@@ -11,6 +11,7 @@ PRODUCTS = {
     aten.mm,
     aten.bmm,
     aten.addmm,
+    aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 }
 
@@ -32,11 +33,14 @@ def _in_float32(op, *args, out=None, **kwargs):
         *args, dtype = args
     elif dtype.itemsize != 2 or dtype != other:  # PyTorch itself refuses a mixture
         return op(*args, **kwargs) if out is None else op(*args, **kwargs, out=out)
-    wide = lambda x: x.float() if isinstance(x, Tensor) else x  # noqa: E731
-    result = op(*map(wide, args), **{name: wide(x) for name, x in kwargs.items()})
+    result = op(*map(_widened, args), **{name: _widened(x) for name, x in kwargs.items()})
     if isinstance(result, tuple):
-        return tuple(x.to(dtype) for x in result)
+        return tuple(x.to(dtype) if x.ndim == args[0].ndim else x for x in result)  # attention's log Z stays float32
     return result.to(dtype) if out is None else out.copy_(result)
+
+
+def _widened(x):
+    return x.float() if isinstance(x, Tensor) else x
 
 
 def flash_forward(q, k, v, *spans, **options):

@@ -16,13 +16,14 @@ PREFILL_TOKENS = 512  # scaled down, like the rest
 
 
 class Verbose:
-    """Each turn gets a long reply, until the length limit ends the episode."""
+    """A long reply, and then short ones until the length limit. Reading each of those copies all the earlier keys."""
 
     def reset(self, seed):
+        self.replies = iter(["x" * 900])
         return "Go:", {}
 
     def step(self, action):
-        return "x" * 120, len(action) % 2, False, False, {}
+        return next(self.replies, "Go on."), len(action) % 2, False, False, {}
 
 
 def estimated_and_counted(name, monkeypatch, **settings):
@@ -61,7 +62,7 @@ def estimated_and_counted(name, monkeypatch, **settings):
 
 
 def test_a_long_environment_on_a_t4(tmp_path, monkeypatch):
-    model = random_model(tmp_path / "model", **SHAPE, max_position_embeddings=4096)
+    model = random_model(tmp_path / "model", **SHAPE, head_dim=32, max_position_embeddings=4096)
     sizes = {"prompts_per_step": 4, "group_size": 4, "max_new_tokens": 1000, "micro_batch_tokens": 2048}
     settings = {"model": model, "out": tmp_path / "run", "env": Verbose, "dtype": "float16", "max_turns": 99}
     for estimated, counted in estimated_and_counted("T4", monkeypatch, **settings, **sizes).values():
