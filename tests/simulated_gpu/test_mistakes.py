@@ -64,7 +64,7 @@ def test_a_graph_that_holds_the_address_of_an_earlier_cache(failure, monkeypatch
 def test_a_graph_that_outlives_the_weights_that_it_reads(card, model, monkeypatch):
     net = Pretrained(model).load(device=torch.device("cuda"))
     recordings = graphs.recordings_of(net)
-    monkeypatch.setattr(graphs, "recordings_of", lambda net: recordings)
+    monkeypatch.setattr(graphs, "recordings_of", lambda *_: recordings)
     generate(net, [[1, 2]], [0], max_new_tokens=2, stop_ids=())
     net.norm.weight = torch.nn.Parameter(2 * net.norm.weight.detach())
     with pytest.raises(RuntimeError, match="a graph holds the address of freed memory"):
