@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from nanorl.report import comparison, curves, glossary, logs, page
-from nanorl.report.evidence import Finding, number
+from nanorl.report.evidence import Finding, number, told_apart
 from nanorl.report.findings import findings
 from nanorl.report.headline import NOT_A_REWARD, uncertainty
 from nanorl.report.logs import Log
@@ -167,7 +167,7 @@ def _from_to(log: Log, metric: str) -> str:
     if len(values) == 1:
         return number(values[0])
     size = 1 if metric.startswith("eval/") else math.ceil(len(values) / 20)
-    return f"{number(fmean(values[:size]))} -> {number(fmean(values[-size:]))}"
+    return " -> ".join(told_apart(fmean(values[:size]), fmean(values[-size:])))
 
 
 def _not_understood(log: Log) -> str:

@@ -121,7 +121,7 @@ def _one_for_each_seed(group: list[Log], metric: str, notes: list[str]) -> dict[
     finals: dict[int, Log] = {}
     for log in group:
         seed, step = log.settings["seed"], log.steps[-1]["step"] if log.steps else 0
-        if not _is_finished(log):
+        if not is_finished(log):
             notes.append(
                 f"{log.name} is left out: it has only reached step {step}. If it failed, that is a result too."
             )
@@ -134,7 +134,7 @@ def _one_for_each_seed(group: list[Log], metric: str, notes: list[str]) -> dict[
     return finals
 
 
-def _is_finished(log: Log) -> bool:
+def is_finished(log: Log) -> bool:
     if not log.steps:
         return False
     last, budget = log.steps[-1], log.settings.get("token_budget")

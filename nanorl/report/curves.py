@@ -1,6 +1,7 @@
 """A run at a glance, or several overlaid: curves.png, and the figure of `nanorl report`."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -57,7 +58,9 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
     height = math.ceil(count / 4)
     width = math.ceil(count / height)
     with matplotlib.rc_context({"text.parse_math": False, "legend.frameon": False, "legend.fontsize": "small"}):
-        figure = Figure(figsize=(3.8 * width, 2.9 * height + 0.3), layout="constrained")
+        names = [textwrap.fill(name, 40) for name in names]  # as wide as a panel
+        legend_lines = math.ceil(len(names) / width) * max(name.count("\n") + 1 for name in names)
+        figure = Figure(figsize=(3.8 * width, 2.9 * height + 0.1 + 0.2 * legend_lines), layout="constrained")
         for place, (title, metrics) in enumerate(panels.items(), 1):
             _by_step(figure.add_subplot(height, width, place), title, metrics, list(families.values()))
         for place, (title, parts) in enumerate(by_epoch.items(), len(panels) + 1):
@@ -66,7 +69,7 @@ def draw(logs: Sequence[Log], path: Path, only: Sequence[str] = ()) -> bool:
             _time(figure.add_subplot(height, width, count), list(families.values()))
         if len(families) > 1:
             keys = [Line2D([], [], color=f"C{number}", linewidth=3) for number in range(len(families))]
-            figure.legend(keys, [f" {name}" for name in names], loc="outside upper center", ncols=min(width, 3))
+            figure.legend(keys, [f" {name}" for name in names], loc="outside upper center", ncols=width)
         elif len(logs) > 1:
             figure.suptitle(f"{names[0]}: the mean, and the lowest to the highest", fontsize="medium")
         with replacing(path) as draft:

@@ -1,8 +1,12 @@
-"""What the rules share: a finding, and telling a trend from noise."""
+"""What the rules share: a finding, and telling a trend from noise.
+
+A finding states only what was measured, and names the steps in which it was. A change within the noise is unproven,
+which is not the same as absent.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -20,6 +24,7 @@ class Finding:
     evidence: str
     advice: str
     lesson: str  # its folder under lessons/
+    subject: str = ""  # the reward that it is about, where a kind can be found for several
 
 
 Findings = Iterator[Finding]
@@ -29,6 +34,7 @@ class Trend(NamedTuple):
     early: float  # the mean of the first fifth
     late: float  # and of the last
     error: float  # the standard error of their difference
+    steps: list[int]
 
     @property
     def rose(self) -> bool:
@@ -39,7 +45,14 @@ class Trend(NamedTuple):
         return self.early - self.late > 3 * self.error + 1e-9
 
     def __str__(self) -> str:
-        return f"from {number(self.early)} in the first fifth to {number(self.late)} in the last"
+        size, (early, late) = fifth(self.steps), told_apart(self.early, self.late)
+        return f"from {early} in {span(self.steps[:size])} to {late} in {span(self.steps[-size:])}"
+
+    def verdict(self) -> str:
+        margin = f"the noise ({number(3 * self.error)}, three standard errors)"
+        if self.rose or self.fell:
+            return f"That change is larger than {margin}."
+        return f"A change within {margin} can be neither shown nor ruled out."
 
 
 def noise(values: Sequence[float]) -> float:
@@ -51,22 +64,37 @@ def fifth(values: Sequence[float]) -> int:
     return max(2, len(values) // 5)
 
 
-def trend(values: Sequence[float]) -> Trend | None:
-    if len(values) < FEWEST_STEPS:
+def trend(points: Mapping[int, float]) -> Trend | None:
+    if len(points) < FEWEST_STEPS:
         return None
+    values = list(points.values())
     size = fifth(values)
-    return Trend(fmean(values[:size]), fmean(values[-size:]), noise(values) * math.sqrt(2 / size))
+    return Trend(fmean(values[:size]), fmean(values[-size:]), noise(values) * math.sqrt(2 / size), list(points))
+
+
+def recent(log: Log, metric: str) -> dict[int, float]:
+    """The last tenth of the steps, and at least three."""
+    points = list(log.points(metric).items())
+    return dict(points[-max(3, len(points) // 10) :])
 
 
 def lately(log: Log, metric: str) -> float | None:
-    """The mean of the last tenth of the steps, and of at least three."""
-    values = log.values(metric)
-    return fmean(values[-max(3, len(values) // 10) :]) if values else None
+    values = recent(log, metric).values()
+    return fmean(values) if values else None
 
 
-def if_settled(log: Log, metric: str) -> Level:
+def span(steps: Collection[int]) -> str:
+    return f"steps {min(steps)} to {max(steps)}" if len(steps) > 1 else f"step {min(steps)}"
+
+
+def when(log: Log, *metrics: str) -> str:
+    """The steps that `lately` averages, for the first of these metrics that is logged."""
+    return span(next(filter(None, (recent(log, metric) for metric in metrics))))
+
+
+def if_settled(log: Log, metric: str, steps: int = 3) -> Level:
     """One small batch may just be unlucky."""
-    return "alarm" if len(log.values(metric)) >= min(3, log.settings.get("steps", 1)) else "note"
+    return "alarm" if len(log.values(metric)) >= min(steps, log.settings.get("steps", 1)) else "note"
 
 
 def share_tied(log: Log) -> float | None:
@@ -89,15 +117,16 @@ def success(log: Log) -> Success | None:
     for metric, known in log.rewards().items():
         share = lately(log, metric)
         if known and known[0] == "answer" and known[1] > 0 and share is not None:
-            return Success(share, f"{share:.0%} of answers are right")
+            return Success(share, f"{share:.0%} of answers are right in {when(log, metric)}")
     lows, highs, mean = log.values("reward/min"), log.values("reward/max"), lately(log, "reward")
     if lows and highs and mean is not None:
         low, high = min(0.0, *lows), max(1.0, *highs)
-        words = f"the mean score is {number(mean)}, on a scale that this report guesses to be {low:g} to {high:g}"
+        scale = f"a scale that this report guesses to be {low:g} to {high:g}"
+        words = f"the mean score is {number(mean)} in {when(log, 'reward')}, on {scale}"
         return Success((mean - low) / (high - low), words)
     share = log.last("eval/accuracy")
     if share is not None and log.accuracy_is_the_measure():
-        return Success(share, f"{share:.0%} of evaluation answers are right")
+        return Success(share, f"{share:.0%} of evaluation answers are right in step {max(log.points('eval/accuracy'))}")
     return None
 
 
@@ -105,3 +134,10 @@ def number(value: float) -> str:
     return (
         f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.2f}" if 0.1 <= abs(value) < 100 else f"{value:.2g}"
     )
+
+
+def told_apart(first: float, second: float) -> tuple[str, str]:
+    """With more digits, if they would look the same without."""
+    longer = ((f"{first:,.{places}f}", f"{second:,.{places}f}") for places in range(1, 5))
+    usual = number(first), number(second)
+    return next((texts for texts in (usual, *longer) if texts[0] != texts[1]), usual)

@@ -4,6 +4,7 @@ An alarm needs action. A note is worth knowing. A fine thing only looks alarming
 """
 
 import bisect
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -30,33 +31,27 @@ def findings(log: Log) -> list[Finding]:
 
 
 class Dated(NamedTuple):
-    finding: Finding
-    step: int  # at which it last arose
+    finding: Finding  # as the log up to `step` gives it
+    step: int
     holds: bool  # at the end of the log
 
 
 def with_steps(log: Log) -> list[Dated]:
-    """The findings, and the alarms that have passed. To date one, we run the rules on the log up to a step."""
+    """Each alarm at the step where it last arose, even if it has passed, and the other findings at the last step."""
 
-    def up_to(count: int) -> dict[tuple[str, str], Finding]:
+    @functools.cache
+    def alarms_up_to(count: int) -> dict[tuple[str, str], Finding]:
         found = findings(replace(log, steps=log.steps[:count]))
-        return {(finding.kind, finding.level): finding for finding in found}
+        return {(finding.kind, finding.subject): finding for finding in found if finding.level == "alarm"}
+
+    def dated(key: tuple[str, str], between: range) -> Dated:
+        count = between[bisect.bisect_left(between, True, key=lambda count: key in alarms_up_to(count))]
+        return Dated(alarms_up_to(count)[key], log.steps[count - 1]["step"], key in alarms_up_to(len(log.steps)))
 
     counts = [*range(0, len(log.steps), math.ceil(len(log.steps) / _LOOKS) or 1), len(log.steps)]
     arose: dict[tuple[str, str], range] = {}  # between two looks
-    latest: dict[tuple[str, str], Finding] = {}
-    before: dict[tuple[str, str], Finding] = {}
     for earlier, count in itertools.pairwise(counts):
-        now = up_to(count)
-        arose |= dict.fromkeys(now.keys() - before.keys(), range(earlier + 1, count + 1))
-        latest |= now
-        before = now
-
-    def step_of(finding: Finding) -> int:
-        key = finding.kind, finding.level
-        place = bisect.bisect_left(arose[key], True, key=lambda count: key in up_to(count))
-        return log.steps[arose[key][place] - 1]["step"]
-
-    passed = [finding for key, finding in latest.items() if finding.level == "alarm" and key not in before]
-    current = findings(log) if log.steps else []
-    return [Dated(finding, step_of(finding), finding in current) for finding in current + passed]
+        arose |= {key: range(earlier + 1, count + 1) for key in alarms_up_to(count) if key not in alarms_up_to(earlier)}
+    alarms = sorted(itertools.starmap(dated, arose.items()), key=lambda alarm: (not alarm.holds, alarm.step))
+    others = [finding for finding in findings(log) if finding.level != "alarm" and log.steps]
+    return alarms + [Dated(finding, log.steps[-1]["step"], True) for finding in others]

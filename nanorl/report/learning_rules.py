@@ -15,9 +15,13 @@ from nanorl.report.evidence import (
     lately,
     noise,
     number,
+    recent,
     share_tied,
+    span,
     success,
+    told_apart,
     trend,
+    when,
 )
 from nanorl.report.headline import Z, interval
 from nanorl.report.logs import Log
@@ -25,24 +29,24 @@ from nanorl.report.logs import Log
 AGAINST_TIES = "Try a larger --group-size, a stronger model, easier problems, or a reward with partial credit."
 SOLVED = 0.8  # from this share of right answers on, ties and low entropy are what success looks like
 FEWEST_PROBLEMS = 10  # for a finding that rests on their standard error
+PATIENCE = 20  # steps that a model gets to learn its way out of a bad start
 
 
 def progress(log: Log) -> Findings:
     count = sum(row["step"] > 0 for row in log.steps)
-    reward, loss = trend(log.values("reward")), trend(log.values("loss"))
+    reward, loss = trend(log.points("reward")), trend(log.points("loss"))
     if count < FEWEST_STEPS:
         said = f"{count} logged step{'s are' if count != 1 else ' is'} too few to judge a trend."
         evidence = f"{said} Nothing can be concluded about learning."
         yield Finding("too_few_steps", "note", evidence, f"Come back with {FEWEST_STEPS} or more.", "15_evaluation")
     elif reward:
         yield _reward_trend(log, reward)
-    elif to_teacher := trend(log.values("teacher_kl")):
-        beyond = "beyond" if to_teacher.rose or to_teacher.fell else "within"
-        evidence = f"The KL to the teacher went {to_teacher}, {beyond} its noise."
+    elif to_teacher := trend(log.points("teacher_kl")):
+        evidence = f"The KL to the teacher went {to_teacher}. {to_teacher.verdict()}"
         advice = "See whether the evaluation figures agree." if to_teacher.fell else "Try another --lr."
         yield Finding("teacher_kl", "note", evidence, advice, "17_lora_distillation")
     elif loss and not log.values("reward") and "drift/k2" not in log.names():  # SFT, DPO or a reward model
-        evidence = f"The loss went {loss}, " + ("beyond" if loss.rose or loss.fell else "within") + " its noise."
+        evidence = f"The loss went {loss}. {loss.verdict()}"
         if log.source != "nanorl":
             evidence += " No reward was found, so this assumes supervised training. In RL, the loss shows no progress."
         advice = (
@@ -52,30 +56,39 @@ def progress(log: Log) -> Findings:
 
 
 def _reward_trend(log: Log, moved: Trend) -> Finding:
-    rewards = log.values("reward")
-    size, margin = fifth(rewards), f"{number(3 * moved.error)}, three standard errors"
-    peak = max(fmean(rewards[start : start + size]) for start in range(0, len(rewards) - size + 1, size // 2))
-    if fmean(rewards[:3]) - 3 * noise(rewards) > peak:  # a fall may be over before the first fifth is
-        peak = fmean(rewards[:3])
+    rewards, size = log.values("reward"), fifth(moved.steps)
+    periods = [slice(start, start + size) for start in range(0, len(rewards) - size + 1, size // 2)]
+    best = max(periods, key=lambda period: fmean(rewards[period]))
+    if fmean(rewards[:3]) - 3 * noise(rewards) > fmean(rewards[best]):  # a fall may be over before the first fifth is
+        best = slice(3)
+    peak = fmean(rewards[best])
     # Neighbouring steps wander together, so a fall must also be large beside the spread of single answers.
     if peak - moved.late > max(5 * moved.error, 0.3 * fmean(log.values("reward/std") or [abs(peak) / 2]), 1e-9):
-        evidence = f"Reward fell from {number(peak)} to {number(moved.late)}, far beyond its noise."
+        high, low = told_apart(peak, moved.late)
+        evidence = f"Reward fell from {high} in {span(moved.steps[best])} to {low} in {span(moved.steps[-size:])}."
         advice = "Go back to a checkpoint from before the fall, with a lower --lr."
-        return Finding("reward_fell", "alarm", evidence, advice, "06_ppo")
+        return Finding("reward_fell", "alarm", f"{evidence} That is far beyond its noise.", advice, "06_ppo")
     if moved.rose or moved.fell:
         kind = "rose" if moved.rose else "slipped"
-        evidence = f"Reward {kind} {moved}, by more than its noise ({margin})."
         advice = "Read some answers, and see whether the evaluation figures agree."
-        return Finding(f"reward_{kind}", "note", evidence, advice, "15_evaluation")
+        return Finding(f"reward_{kind}", "note", f"Reward {kind} {moved}. {moved.verdict()}", advice, "15_evaluation")
 
-    evidence = f"Reward went {moved}, which is within its noise ({margin}). No learning is shown."
-    advice = "If it is not solved, and no alarm explains this, try a larger --lr or --prompts-per-step."
-    level: Level = "note"
     solved = success(log)
-    if len(rewards) >= 50 and solved and solved.share < SOLVED:
-        level = "alarm"
-        evidence += f" There is room for it: {solved.words}."
-    return Finding("reward_flat", level, evidence, _unless_no_gradient(log, advice), "04_baselines")
+    if len(rewards) >= 50 and solved and solved.share < SOLVED and _is_stalled(log, moved):
+        evidence = f"Reward went {moved}. {_largest_gain(moved)} There is room for more: {solved.words}."
+        advice = _unless_no_gradient(log, "If no other alarm explains this, try a larger --lr or --prompts-per-step.")
+        return Finding("reward_flat", "alarm", evidence, advice, "04_baselines")
+    advice = _unless_no_gradient(log, "See the evaluation figures. More steps or --prompts-per-step lower the noise.")
+    return Finding("reward_flat", "note", f"Reward went {moved}. {moved.verdict()}", advice, "04_baselines")
+
+
+def _is_stalled(log: Log, reward: Trend) -> bool:
+    """Whether any gain is shown to be small, beside the spread of single answers. A noisy log cannot show that."""
+    return reward.late - reward.early + 3 * reward.error <= 0.25 * fmean(log.values("reward/std") or [0.0]) + 1e-9
+
+
+def _largest_gain(reward: Trend) -> str:
+    return f"Its noise could hide a gain of {number(max(0.0, reward.late - reward.early + 3 * reward.error))} at most."
 
 
 def _unless_no_gradient(log: Log, advice: str) -> str:
@@ -97,7 +110,7 @@ def held_out(log: Log) -> Findings:
         if evidence:
             advice = "Read answers that score well: the reward may be gamed. If not, add data, or lower --lr."
             if trained == "loss":
-                advice = "The model is overfitting. Add data, or lower --steps or --lr."
+                advice = "The model may be overfitting. Add data, or lower --steps or --lr."
             yield Finding("not_generalising", "alarm", evidence, advice, "09_rlhf")
             return
 
@@ -110,9 +123,9 @@ def _lags_behind(log: Log, metric: str, trained: str) -> str | None:
         return None
     first, last, best = min(points), max(points), max(points, key=lambda step: sign * points[step])
     for start in (best, first):
-        between = [sign * x for step, x in log.points(trained).items() if start <= step <= last]
+        between = {step: sign * x for step, x in log.points(trained).items() if start <= step <= last}
         gain = trend(between)
-        if not gain or not gain.rose or between[-1] <= gain.early:  # training has not gained, or has dipped too
+        if not gain or not gain.rose or between[max(between)] <= gain.early:  # no proven gain, or a dip in training too
             continue
         change = sign * (points[last] - points[start])
         error = math.hypot(_standard_error(log, metric, start), _standard_error(log, metric, last))
@@ -121,9 +134,11 @@ def _lags_behind(log: Log, metric: str, trained: str) -> str | None:
         # Flat counts only where a gain like training's would have shown.
         flat = start == first and has_room and change <= 2 * error < (gain.late - gain.early) / 2
         if change < -3 * error or flat:
+            training = gain._replace(early=sign * gain.early, late=sign * gain.late)
+            before, after = told_apart(points[start], points[last])
             return (
-                f"From step {start} to {last}, training {trained} went from {number(sign * gain.early)} to "
-                f"{number(sign * gain.late)}, but {metric} from {number(points[start])} to {number(points[last])}"
+                f"Training {trained} went {training}. But {metric} went from {before} in step {start} to {after} in "
+                f"step {last}"
             ) + (f" (standard error {number(error)})." if error else ".")
     return None
 
@@ -146,7 +161,8 @@ def above_validation(log: Log) -> Findings:
         passes = f", which it has been through {seen:.0f} times" if (seen := log.last("data_passes") or 0) > 1 else ""
         evidence = (
             f"Training reward is {number(train)}, and validation {number(test)}. The first is sampled, on the "
-            f"training prompts{passes}. The second is on other problems, and greedy by default in verl."
+            f"training prompts{passes}. The second is on other problems, and greedy by default in verl. "
+            f"Both are from step {row['step']}."
         )
         advice = "Quote the validation figure. Its own curve, and not this gap, shows whether more training helps."
         yield Finding("train_above_eval", "note", evidence, advice, "15_evaluation")
@@ -154,7 +170,7 @@ def above_validation(log: Log) -> Findings:
 
 def ties(log: Log) -> Findings:
     if lately(log, "unscored") == 1:
-        evidence = "Every reward returned None for every row, so nothing is learned."
+        evidence = f"In {when(log, 'unscored')}, every reward returned None for every row."
         yield Finding("unscored", "alarm", evidence, "Check --reward.", "15_evaluation")
         return
     tied, algorithm = share_tied(log), BUILT_IN.get(log.settings.get("algo", ""))
@@ -167,11 +183,13 @@ def ties(log: Log) -> Findings:
     ):
         return  # it has a baseline of its own, so a tied group still teaches
 
-    evidence = f"{tied:.0%} of groups are tied and carry no signal."
+    evidence = f"In {when(log, 'tied_groups', 'reward/std', 'reward/max')}, {tied:.0%} of groups are tied"
+    evidence += " and carry no signal."
     if log.source == "nanorl" and not algorithm:  # a report never imports a user's algorithm
         evidence += " This assumes that the algorithm compares the answers in a group."
-    solved, moved = success(log), trend(log.values("reward"))
-    level = "note" if moved and moved.rose else if_settled(log, "reward")
+    solved, moved = success(log), trend(log.points("reward"))
+    may_be_learning = moved and moved.late - moved.early > moved.error
+    level = "note" if may_be_learning else if_settled(log, "reward", 3 if tied >= 0.95 else PATIENCE)
     if not solved:
         evidence += " The log does not say whether they are all right or all wrong."
         advice = f"{AGAINST_TIES} But if they are all right, use harder problems."
@@ -187,20 +205,25 @@ def ties(log: Log) -> Findings:
 
 def truncation(log: Log) -> Findings:
     metric = "out_of_tokens" if log.values("out_of_tokens") else "truncated"  # an environment has its own limits
-    recent = lately(log, metric)
-    if recent is None or recent < 0.1:
+    shares, last = log.points(metric), lately(log, metric)
+    if last is None or last < 0.1:
         return
-    shares = log.values(metric)
-    share = fmean(shares) if abs(fmean(shares) - recent) < 0.02 else recent
+    moved = trend(shares)
+    if abs(fmean(shares.values()) - last) >= 0.02:  # the whole run's mean would mislead
+        shares = recent(log, metric)
+    share = fmean(shares.values())
     limit = log.settings.get("max_new_tokens") or max(log.values("length/max"), default=None)
-    evidence = f"{share:.0%} of answers are cut off at the " + (f"{limit:,.0f}-token limit." if limit else "limit.")
+    where = f"the {limit:,.0f}-token limit" if limit else "the limit"
+    evidence = f"{share:.0%} of answers are cut off at {where} in {span(shares)}."
     if not log.values("reward") and log.values("teacher_kl"):
         advice = "The student then learns only how answers begin. To teach it the rest, raise --max-new-tokens."
         yield Finding("truncation", "note", evidence, advice, "11_dapo")
         return
     advice = "The limit is then part of the reward. Unless they should learn to be brief, raise --max-new-tokens"
     advice += " or --max-turns." if log.values("tools/used") else "."
-    yield Finding("truncation", if_settled(log, metric) if share > 0.5 else "note", evidence, advice, "11_dapo")
+    may_be_learning = moved and moved.early - moved.late > moved.error
+    level = "note" if share <= 0.5 or may_be_learning else if_settled(log, metric, 3 if share >= 0.95 else PATIENCE)
+    yield Finding("truncation", level, evidence, advice, "11_dapo")
 
 
 def entropy(log: Log) -> Findings:
@@ -208,41 +231,44 @@ def entropy(log: Log) -> Findings:
     if not values or not log.values("reward"):
         return
     start, end = fmean(values[:3]), lately(log, "entropy") or 0.0
+    last = when(log, "entropy")
     advice = "Lower --lr, or keep exploring with --entropy-coef."
     if len(values) >= FEWEST_STEPS and end < start / 4:
-        evidence = f"Entropy fell from {number(start)} to {number(end)} nats a token"
-        rewards = log.values("reward")
-        recent = trend(rewards[len(rewards) // 2 :])
+        first = span(list(log.points("entropy"))[:3])
+        evidence = f"Entropy fell from {number(start)} nats a token in {first} to {number(end)} in {last}."
+        evidence += f" Meanwhile, {solved.words}." if solved else ""
+        rewards = list(log.points("reward").items())
+        moved = trend(dict(rewards[len(rewards) // 2 :]))
         if solved and solved.share >= SOLVED:
-            evidence += f", while {solved.words}. The policy is sure because it knows."
-            yield Finding("entropy_fell", "fine", evidence, "Nothing.", "11_dapo")
-        elif not solved or not recent or recent.rose or len(values) < 30 or end > start / 10:
-            evidence += ". That is natural if it is solving the task, and a collapse if it stalls short of that."
-            yield Finding("entropy_fell", "note", evidence, advice, "11_dapo")
-        else:
-            evidence += f", and reward has stopped rising while {solved.words}. The policy tries no other answers."
+            yield Finding("entropy_fell", "fine", f"{evidence} That is usual for a solved task.", "Nothing.", "11_dapo")
+        elif solved and len(values) >= 30 and end <= start / 10 and moved and _is_stalled(log, moved):
+            evidence += f" Reward went {moved}. {_largest_gain(moved)}"
             yield Finding("entropy_collapse", "alarm", evidence, advice, "11_dapo")
+        else:
+            advice = "If reward stalls before the task is solved, lower --lr, or keep exploring with --entropy-coef."
+            yield Finding("entropy_fell", "note", evidence, advice, "11_dapo")
     elif end < 0.1:
-        evidence = f"Entropy is {end:.2f} nats a token, so the answers in a group are probably much alike."
-        yield Finding("entropy_low", "note", evidence, "That is a worry only if reward has stopped rising.", "11_dapo")
+        evidence = f"Entropy is {number(end)} nats a token in {last}."
+        yield Finding("entropy_low", "note", evidence, "See whether the answers in a group still differ.", "11_dapo")
 
 
 def kl(log: Log) -> Findings:
-    advice = "Read some answers. Raise --kl-coef, or lower --lr."
-    values, sums = log.values("kl"), log.values("kl/sequence")
-    if values:
-        now, before = median(values[-3:]), median(values[-23:-3] or values)
-        if now > 1 or (len(values) > 23 and now > max(0.2, 10 * before)):
-            first, peak = number(values[0]), number(max(values[-3:]))
-            evidence = f"The KL to the starting model has reached {peak} nats a token, from {first}."
-            yield Finding("kl_blow_up", if_settled(log, "kl"), evidence, advice, "07_kl")
-    elif sums and median(sums[-3:]) > 50:
-        now = max(sums[-3:])
-        evidence = (
-            f"The KL to the starting model, summed over an answer, has reached {number(now)} nats, from "
-            f"{number(sums[0])}. That is over 1 nat a token, assuming that answers are under {now:,.0f} tokens long."
-        )
-        yield Finding("kl_blow_up", if_settled(log, "kl/sequence"), evidence, advice, "07_kl")
+    metric = "kl" if log.values("kl") else "kl/sequence"
+    values, steps = log.values(metric), list(log.points(metric))
+    if not values or log.ranks_pairs():  # pairs are not sampled from the policy, so their figure is no KL
+        return
+    now, before = median(values[-3:]), median(values[-23:-3] or values)
+    peak, step = max(zip(values[-3:], steps[-3:], strict=True))
+    reached = f"{number(peak)} nats {'a token' if metric == 'kl' else 'an answer'} in step {step}"
+    evidence = f"The KL to the starting model is {reached}, from {number(values[0])} in step {steps[0]}."
+    if metric == "kl":
+        is_large = now > 1 or (len(values) > 23 and now > max(0.2, 10 * before))
+    else:
+        is_large = now > 50
+        evidence += f" That is over 1 nat a token, assuming that answers are under {peak:,.0f} tokens long."
+    if is_large:
+        advice = "Read some answers. Raise --kl-coef, or lower --lr."
+        yield Finding("kl_blow_up", if_settled(log, metric), evidence, advice, "07_kl")
 
 
 def components(log: Log) -> Findings:
@@ -259,7 +285,7 @@ def components(log: Log) -> Findings:
         never_earned = mean == 0 and source != "repetition" and "penal" not in name
         assumed = []
         if never_earned:
-            evidence += " It is never earned."
+            evidence += " It is never earned in those steps."
             assumed.append("it is not a penalty")
         if mean < -0.5:
             assumed.append("a value below 0 is not its best")
@@ -269,36 +295,38 @@ def components(log: Log) -> Findings:
             evidence += f" This assumes that {', and that '.join(assumed)}."
         level: Level = "alarm" if never_earned or mean < -0.5 else "note"
         advice = "Unless that is its best value, test it on an answer that should earn it, and give partial credit."
-        yield Finding("reward_stuck", level, evidence, advice, "10_grpo")
+        yield Finding("reward_stuck", level, evidence, advice, "10_grpo", subject=name)
 
 
 def _stuck(log: Log, name: str, weight: float) -> str | None:
     """The evidence, if this reward neither moves nor differs between answers."""
     means, spreads = log.values(name), log.values(f"{name}/std")
-    moved = trend(means)
+    moved = trend(log.points(name))
     if not moved or not weight:
         return None
     if min(means) == max(means) and not any(spreads):  # older TRL logs no spread for a single reward
-        return f"{name} is {number(means[0])} in every step, so it teaches nothing."
+        return f"{name} is {number(means[0])} in each of {span(moved.steps)}."
     if not spreads or abs(moved.late - moved.early) > 0.25 * fmean(spreads):
         return None
     spread, whole = abs(weight) * fmean(spreads), fmean(log.values("reward/std") or [0.0])
     if spread > 0.1 * whole:
         return None
     return (
-        f"{name} is stuck near {number(fmean(means))}. Its weighted spread between answers is {number(spread)}, "
-        f"against {number(whole)} for the whole reward, so it hardly reaches the advantages."
+        f"{name} is stuck near {number(fmean(means))} in {span(moved.steps)}. Its weighted spread between answers is "
+        f"{number(spread)}, against {number(whole)} for the whole reward, so it hardly reaches the advantages."
     )
 
 
 def length(log: Log) -> Findings:
-    grown, cut = trend(log.values("length")), trend(log.values("truncated"))
+    grown, cut = trend(log.points("length")), trend(log.points("truncated"))
     if not grown or not grown.rose or grown.late <= 1.3 * fmean(log.values("length")[:3]):
         return
     if not log.values("reward") and log.values("teacher_kl"):  # the length is the teacher's choice
         return
     hits_limit = cut and cut.rose and cut.late > 0.2
-    evidence = f"The mean length grew {grown}" + (", and ever more answers are cut off." if hits_limit else ".")
+    evidence = f"The mean length, in tokens, grew {grown}."
+    if cut and hits_limit:
+        evidence += f" The share of answers that are cut off grew from {cut.early:.0%} to {cut.late:.0%}."
     advice = "Read the long ones: reasoning is welcome, and padding is not. See whether a reward pays for length."
     yield Finding("length_growth", "alarm" if hits_limit else "note", evidence, advice, "10_grpo")
 

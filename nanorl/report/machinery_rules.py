@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from nanorl.report.evidence import Finding, Findings, Level, if_settled, lately, number, share_tied
+from nanorl.report.evidence import Finding, Findings, Level, if_settled, lately, number, share_tied, span, when
 from nanorl.report.logs import Log
 
 # A phase's metric -> what to call it, and what to try if it is the slowest.
@@ -78,7 +78,8 @@ def no_gradient(log: Log) -> Findings:
         evidence += ", though rewards differ. The log does not say whether they differ within a group."
     else:
         evidence += "."
-    advice = "Nothing is learned. See whether the weights are frozen, or all answers are cut off and masked."
+    evidence += f" That is in {when(log, 'grad_norm')}."
+    advice = "See whether the weights are frozen, or all answers are cut off and masked."
     yield Finding("zero_gradient", if_settled(log, "grad_norm"), evidence, advice, "03_reinforce")
 
 
@@ -86,8 +87,9 @@ def gap(log: Log) -> Findings:
     recent = lately(log, "gap/mean")
     if recent is None or recent < 0.005:
         return
-    gaps, top = log.values("gap/mean"), max(log.values("gap/weight_max"), default=0.0)
-    evidence = f"The sampler's and the trainer's log-probs differ by {min(gaps):.3f} to {max(gaps):.3f} nats a token."
+    gaps, top = log.points("gap/mean"), max(log.values("gap/weight_max"), default=0.0)
+    sizes = f"{min(gaps.values()):.3f} to {max(gaps.values()):.3f}"
+    evidence = f"In {span(gaps)}, the sampler's and the trainer's log-probs differ by {sizes} nats a token."
     if top > 1 and top == log.settings.get("importance_cap", round(top * 2) / 2):
         evidence += f" The importance weights that correct for this reach their cap of {top:g}"
         evidence += "." if log.settings else ", assuming that so round a number is a cap."
@@ -106,20 +108,23 @@ def _clipped(log: Log, prefix: str = "") -> float | None:
 
 def drift(log: Log) -> Findings:
     clipped, k1, k2 = _clipped(log), lately(log, "drift"), lately(log, "drift/k2")
+    if clipped is None and k1 is None and k2 is None:
+        return
+    steps = when(log, "clip", "clip/low", "drift/k2", "drift")
     if (clipped or 0) > 0.3 or (k2 or k1 or 0) > 0.5:
         signs = [] if clipped is None else [f"{clipped:.0%} of tokens are clipped"]
         if k2 or k1:
             signs.append(f"the drift is {number(k2 or k1 or 0)} nats")
-        evidence = f"Within one batch, the policy moves far: {', and '.join(signs)}."
+        evidence = f"In {steps}, the policy moves far within one batch: {', and '.join(signs)}."
         yield Finding("large_updates", if_settled(log, "loss"), evidence, "Lower --lr or --epochs.", "06_ppo")
     elif clipped == 0 and not k1 and not k2:
-        evidence = "The clip ratios are 0. That is expected with one update per batch, where every ratio is exactly 1."
+        evidence = f"The clip ratios are 0. That is expected with one update per batch. They are those of {steps}."
         evidence += " With several updates, it may be rounding." * (log.source == "verl")
         yield Finding("no_clipping", "fine", evidence, "Nothing.", "06_ppo")
     elif log.source == "verl" and k1 is not None and abs(k1) < 1e-3:
         evidence = (
             f"ppo_kl is {k1:.0e}. It is the drift within one batch, and not the distance from the start, so this "
-            "does not show a frozen model."
+            f"does not show a frozen model. It is the mean of {steps}."
         )
         evidence += f" The gradient's norm is {number(norm)}." if (norm := lately(log, "grad_norm")) else ""
         yield Finding("small_drift", "fine", evidence, "Judge progress by reward and validation.", "06_ppo")
@@ -135,6 +140,7 @@ def epochs(log: Log) -> Findings:
     evidence = "The first epoch is on-policy. " if drifts[0] < 1e-5 and not clips[0] else ""
     evidence += "Drift and clipping grow with each epoch, as they should: " if grows else "By epoch: "
     evidence += f"drift {', '.join(f'{x:.4f}' for x in drifts)}; clipped {', '.join(f'{x:.1%}' for x in clips)}."
+    evidence += f" These are means of {when(log, 'epoch_1/drift/k2')}."
     advice = "If the last epoch clips a quarter of the tokens, or drifts by 0.1, use fewer --epochs."
     yield Finding("epochs", "fine" if clips[-1] <= 0.25 and drifts[-1] < 0.1 else "note", evidence, advice, "06_ppo")
 
@@ -158,8 +164,9 @@ def resampled(log: Log) -> Findings:
     if sizes := [int(name.partition("@")[2]) for name in log.names() if re.fullmatch(r"eval/resampled_best@\d+", name)]:
         k = max(sizes)
         evidence = (
-            f"best@{k} is {number(log.last(f'eval/resampled_best@{k}') or 0)}. verl resamples the answers with "
-            f"replacement, so it understates pass@{k}: one success in {k} counts as {1 - (1 - 1 / k) ** k:.2f}, not 1."
+            f"best@{k} is {number(log.last(f'eval/resampled_best@{k}') or 0)} in the last evaluation. verl resamples "
+            f"the answers with replacement, so it understates pass@{k}: one success in {k} counts as "
+            f"{1 - (1 - 1 / k) ** k:.2f}, not 1."
         )
         advice = f"For pass@{k}, count the problems with any right answer."
         yield Finding("resampled_best", "note", evidence, advice, "15_evaluation")
@@ -176,11 +183,11 @@ def speed(log: Log) -> Findings:
     if log.values("time/step") and (seconds := phase_seconds(log)):
         first, *rest = sorted(seconds.keys() - {"other"}, key=lambda metric: -seconds[metric])
         shares = [f"{PHASES[name][0]} takes {seconds[name] / sum(seconds.values()):.0%}" for name in [first, *rest[:2]]]
-        evidence = f"Of the time, {', '.join(shares)}."
+        evidence = f"Of the time in {span(log.points('time/step'))}, {', '.join(shares)}."
         yield Finding("slowest_phase", "note", evidence, PHASES[first][1], "02_sampling")
     if mfu := lately(log, "speed/mfu"):
         advice = "Use larger micro-batches." if mfu < 0.25 else "Nothing."
-        evidence = f"MFU is {mfu:.1%}: the share of the cards' peak arithmetic that the update uses."
+        evidence = f"MFU is {mfu:.1%} in {when(log, 'speed/mfu')}: the update's share of the cards' peak arithmetic."
         yield Finding("mfu", "note" if mfu < 0.25 else "fine", evidence, advice, "14_fsdp")
     rate, tokens, taken = (
         log.last(name) for name in ("speed/tokens_per_second_per_device", "tokens/step", "time/step")
@@ -188,7 +195,7 @@ def speed(log: Log) -> Findings:
     if rate and tokens and taken:
         evidence = (
             f"The throughput of {rate:,.0f} tokens/s is per GPU, and counts prompts too. "
-            f"With {tokens / taken / rate:.0f} GPU(s), the whole job makes {tokens / taken:,.0f}."
+            f"With {tokens / taken / rate:.0f} GPU(s), the whole job makes {tokens / taken:,.0f} in the last step."
         )
         yield Finding("throughput", "fine", evidence, "Compare it with other figures per GPU.", "14_fsdp")
 
@@ -201,10 +208,11 @@ def balance(log: Log) -> Findings:
     if (after := excess("after")) is None:
         return
     evidence = f"The least loaded rank has {after:.0%} fewer tokens than the most loaded one"
+    evidence += f" in {span(log.points('balance/after_max'))}"
     if after > 0.2:
         advice = "Give each rank more rows: more --prompts-per-step, fewer mini-batches, or fewer ranks."
         level = if_settled(log, "balance/after_max") if after > 0.4 else "note"
-        yield Finding("rank_imbalance", level, f"{evidence}, and waits for it.", advice, "14_fsdp")
+        yield Finding("rank_imbalance", level, f"{evidence}.", advice, "14_fsdp")
     elif (before := excess("before") or 0) > 0.05:
         evidence += f". It would have {before:.0%} fewer without balancing."
         yield Finding("rank_imbalance", "fine", evidence, "Nothing.", "14_fsdp")

@@ -15,9 +15,9 @@ from nanorl.support.console import UserError
 from nanorl.support.files import replacing
 
 FILE_BYTES = 30_000_000  # of rollouts in a page. More would make it slow to open, and hard to send.
-NOTEBOOK_BYTES = 3_000_000  # a notebook stores all that it shows
+SMALL_BYTES = 3_000_000  # for a notebook, which stores all that it shows, and for a page that is often rewritten
 _SOURCES = Path(__file__).with_name("viewer")
-_SCRIPTS = ("text.js", "curves.js", "tokens.js", "rollouts.js", "main.js")
+_SCRIPTS = ("text.js", "curves.js", "tokens.js", "rollouts.js", "address.js", "main.js")
 
 
 def view(runs: Runs, step: int | None = None) -> "Page":
@@ -34,14 +34,14 @@ class Page:
         self._step = step
         self._table = table
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the page as one file, which needs no server and no network."""
+    def save(self, path: str | os.PathLike[str], small: bool = False) -> Path:
+        """Write the page as one file, which needs no server and no network. A `small` one has fewer rollouts."""
         path = Path(path).expanduser()
         if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
             raise UserError(f"the viewer needs the name of a file that ends in .html, not {path}.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
-            draft.write_text(self._html(FILE_BYTES), encoding="utf-8", newline="\n")
+            draft.write_text(self._html(SMALL_BYTES if small else FILE_BYTES), encoding="utf-8", newline="\n")
         return path
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ class Page:
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page and the notebook cannot touch each other."""
-        style, page = "width: 100%; height: 720px; border: 0", html.escape(self._html(NOTEBOOK_BYTES))
+        style, page = "width: 100%; height: 720px; border: 0", html.escape(self._html(SMALL_BYTES))
         return f'<div><iframe title="nanorl" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe></div>'
 
     def _html(self, budget: int) -> str:

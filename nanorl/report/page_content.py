@@ -1,20 +1,22 @@
 """What the viewer shows, as the blocks of JSON that its scripts read."""
 
-import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
+from os.path import commonprefix
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from nanorl.report import curves
-from nanorl.report.comparison import Comparison
-from nanorl.report.findings import with_steps
+from nanorl.report.comparison import Comparison, is_finished
+from nanorl.report.excerpt import Excerpt, excerpts_of
+from nanorl.report.findings import findings, with_steps
 from nanorl.report.grouping import by_setting
 from nanorl.report.logs import Log, short_names
-from nanorl.report.samples import WATCHED, Line
-from nanorl.storage import run_folder
+from nanorl.report.samples import Line
+
+_UNUSED = {"step", "split", "correct", "last_turn", "logged"}  # fields of samples.jsonl
 
 # The curve on which a kind of finding is marked: the first of these metrics that is drawn.
 _MARKED_ON = {
@@ -37,20 +39,23 @@ _MARKED_ON = {
 def blocks_of(logs: Sequence[Log], budget: int, opening_step: int | None, table: Comparison | None) -> dict[str, str]:
     """An element's id -> its JSON. Each step is a block, so the browser parses only those that the reader opens."""
     runs, share = [], budget // len(logs)
+    budgets = {"train": share * 5 // 6, "eval": share // 6}
     blocks: dict[str, str] = {}
     labels = {log.name: label for label, group in by_setting(logs).items() for log in group}
     for number, (log, name) in enumerate(zip(logs, short_names(logs), strict=True)):
-        excerpts = {"train": _Excerpt(share * 5 // 6, opening_step), "eval": _Excerpt(share // 6)}
-        columns: set[str] = set()  # that tokens can be coloured by
-        for (step, split), lines in _saved_lines(log):
-            excerpts[split].add(step, lines)
-            if split == "train":
-                columns.update(column for line in lines for column in line.get("tokens", ()))
+        saved, excerpts = Path(log.name, "samples.jsonl"), dict.fromkeys(budgets, Excerpt({}, 0))
+        if log.settings and saved.is_file():
+            excerpts = excerpts_of(saved, budgets, opening_step)
+        trained = [line for lines in excerpts["train"].lines.values() for line in lines]
+        columns = {column for line in trained for column in line.get("tokens", ())}  # that tokens can be coloured by
+        if log.ranks_pairs():
+            _restore_shared_starts(trained)
         choice = f"{labels[log.name]}, seed {log.settings['seed']} ({name})" if log.settings else name
         run = {"name": name, "choice": choice, "columns": sorted(columns)} | _about(log)
         for split, excerpt in excerpts.items():
-            run[split] = {"steps": sorted(excerpt.texts), "saved": len(excerpt.steps)}
-            blocks |= {f"{split}-{number}-{step}": text for step, text in excerpt.texts.items()}
+            run[split] = {"steps": list(excerpt.lines), "saved": excerpt.saved_steps}
+            for step, lines in excerpt.lines.items():
+                blocks[f"{split}-{number}-{step}"] = _as_json([_shown(line) for line in lines])
         runs.append(run)
     compared = _compared(logs, table) if table else None
     return blocks | {"index": _as_json({"runs": runs, "step": opening_step, "comparison": compared})}
@@ -64,40 +69,19 @@ def _as_json(value: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
-def _saved_lines(log: Log) -> Iterator[tuple[tuple[int, str], list[Line]]]:
-    """For each step and split, the lines of samples.jsonl, cut down to what the page shows."""
-    if not log.settings:
-        return
-    unused = {"step", "split", "info", "seed", "turns", "correct", "last_turn", "logged"}
-    saved = run_folder.read_log(Path(log.name, "samples.jsonl"))
-    for key, lines in itertools.groupby(saved, lambda line: (line["step"], line["split"])):
-        shown = []
-        for line in lines:
-            if line["split"] == "train" or line["group"] < WATCHED:
-                left_out = unused | {"completion"} if "tokens" in line else unused
-                shown.append({name: value for name, value in line.items() if name not in left_out})
-        yield key, shown
+def _shown(line: Line) -> Line:
+    unused = _UNUSED | {"completion"} if "tokens" in line else _UNUSED
+    shown = {name: value for name, value in line.items() if name not in unused}
+    return shown | {"turns": line["turns"][-1:]} if "turns" in line else shown  # the tokens hold the earlier turns
 
 
-@dataclass
-class _Excerpt:
-    """The lines of as many steps as fit, evenly spaced. The first, the last and the wanted step always stay."""
-
-    budget: int
-    wanted: int | None = None
-    texts: dict[int, str] = field(default_factory=dict)
-    steps: list[int] = field(default_factory=list)  # all that were offered
-    stride: int = 1
-
-    def add(self, step: int, lines: list[Line]) -> None:
-        self.steps.append(step)
-        self.texts[step] = _as_json(lines)
-        while True:
-            staying = {*self.steps[:: self.stride], step, self.wanted}
-            self.texts = {each: text for each, text in self.texts.items() if each in staying}
-            if sum(map(len, self.texts.values())) <= self.budget or self.stride >= len(self.steps):
-                return
-            self.stride *= 2
+def _restore_shared_starts(lines: list[Line]) -> None:
+    """Release 0.1 saved a pair's tokens from where its answers differ, and no `shared_text` before them."""
+    for pair in zip(lines[::2], lines[1::2], strict=False):
+        if all("tokens" in line and "shared_tokens" not in line for line in pair):
+            in_tokens = commonprefix(["".join(line["tokens"]["text"]) for line in pair])
+            start = commonprefix([line["completion"] for line in pair]).removesuffix(in_tokens)
+            pair[0]["shared_text"] = pair[1]["shared_text"] = start
 
 
 def _about(log: Log) -> dict[str, Any]:
@@ -106,29 +90,32 @@ def _about(log: Log) -> dict[str, Any]:
         series = [_series(name, log.points(name), label) for name, label in parts.items()]
         panels.append({"title": title.replace("\n", " "), "series": series})
         drawn.append(parts.keys())
-    findings = []
+    dated = []
+    latest = {(finding.kind, finding.subject): finding.evidence for finding in findings(log)}
     for finding, step, holds in with_steps(log):
         metrics = [name for name, kinds in _MARKED_ON.items() if finding.kind in kinds.split()]
         places = [place for name in metrics for place, names in enumerate(drawn) if name in names]
         if finding.level == "alarm":  # it is marked even if no curve is its own
             places.append(0)
-        findings.append(asdict(finding) | {"step": step, "holds": holds, "panel": next(iter(places), None)})
+        now = latest[finding.kind, finding.subject] if holds else None  # its evidence at the last step
+        dated.append(asdict(finding) | {"step": step, "now": now, "panel": next(iter(places), None)})
     weights = {name.removeprefix("rewards/"): known[1] for name, known in log.rewards().items() if known}
     return {
         "summary": log.summary(),
         "first": log.steps[0]["step"] if log.steps else 0,
         "last": log.steps[-1]["step"] if log.steps else 0,
         "panels": panels,
-        "findings": findings,
+        "findings": dated,
         "weights": weights,
         "pairs": log.ranks_pairs(),
         "ours": bool(log.settings),
+        "unfinished": bool(log.settings) and not is_finished(log),
     }
 
 
 def _series(metric: str, points: dict[int, float], label: str) -> dict[str, Any]:
     lines = {"values": points, "smoothed": curves.smoothed(metric, points)}
-    rounded = {name: [float(f"{x:.6g}") for x in line.values()] for name, line in lines.items()}
+    rounded = {name: [json.loads(f"{x:.6g}") for x in line.values()] for name, line in lines.items()}
     return {"label": label.strip(), "steps": list(points)} | rounded
 
 

@@ -37,7 +37,7 @@ def of_evaluation(episodes: Sequence[Episode], step: int, trainer: Trainer, chat
     if trainer.algorithm.source != "pairs":  # there, nothing was sampled
         for line, episode in zip(lines, episodes, strict=True):
             if everything or episode.group < WATCHED:
-                line["tokens"] = _tokens(episode, chat, {"logp": episode.logp})
+                line |= _tokens(episode, chat, {"logp": episode.logp})
     return lines
 
 
@@ -98,7 +98,7 @@ def _group_lines(
     if rows is None:  # a dropped group never reached the trainer, so it has only what the sampler knows
         for line, episode in zip(lines, group, strict=True):
             known = {"logp": episode.logp} if is_sampled else {}
-            line |= {"in_loss": False, "tokens": _tokens(episode, chat, known)}
+            line |= {"in_loss": False} | _tokens(episode, chat, known)
         return lines
 
     per_token = {name: values.tolist() for name, values in _per_token(rows, trainer).items()}
@@ -107,7 +107,7 @@ def _group_lines(
         start = len(episode.prompt)
         columns = {name: values[row][start:] for name, values in per_token.items()}
         line |= {name: values[row] for name, values in per_row.items()}
-        line |= {"in_loss": not ignored, "tokens": _tokens(episode, chat, columns)}
+        line |= {"in_loss": not ignored} | _tokens(episode, chat, columns)
     return lines
 
 
@@ -132,15 +132,16 @@ def _per_row(rows: Rollouts, trainer: Trainer) -> dict[str, Tensor]:  # [rows] e
     return {"shaping": (rows.reward - rows.placed_score()).sum(-1)}
 
 
-def _tokens(episode: Episode, chat: Chat, numbers: dict[str, list[float]]) -> dict[str, list[Any]]:
+def _tokens(episode: Episode, chat: Chat, numbers: dict[str, list[float]]) -> Line:
     """One list for each property, with an entry for each token of the completion. An observation has no numbers."""
-    acted = episode.acted
-    tokens: dict[str, list[Any]] = {"text": chat.pieces(episode.completion), "acted": list(map(int, acted))}
+    acted, shared = episode.acted, episode.log.get("shared_tokens", 0)  # a pair's prompt ends with these
+    pieces = chat.pieces(episode.prompt[len(episode.prompt) - shared :] + episode.completion)
+    tokens: dict[str, list[Any]] = {"text": pieces[shared:], "acted": list(map(int, acted))}
     for name, values in numbers.items():
         tokens[name] = _rounded(x if is_action else None for x, is_action in zip(values, acted, strict=False))
     if episode.turn_rewards:
         tokens["turn_reward"] = _rounded(map(episode.turn_rewards.get, range(len(acted))))
-    return tokens
+    return {"tokens": tokens} | ({"shared_text": "".join(pieces[:shared])} if shared else {})
 
 
 def _row_means(values: Tensor, mask: Tensor) -> Tensor:  # [rows, time] -> [rows]

@@ -99,5 +99,6 @@ def _sharing_a_prompt(problem: Problem, pair: list[Episode], opening: list[int])
         ids, asked = opening + text, len(opening + episode.prompt)
         observed = [*range(asked), *(asked + position for position in episode.told)]
         told = {position - shared for position in observed if position >= shared}
-        episodes.append(replace(episode, prompt=ids[:shared], completion=ids[shared:], told=told))
+        log = episode.log | {"shared_tokens": max(0, shared - asked)}  # of the answer, which the viewer shows whole
+        episodes.append(replace(episode, prompt=ids[:shared], completion=ids[shared:], told=told, log=log))
     return Posed(problem, episodes[0].prompt, tuple(episodes))

@@ -28,7 +28,8 @@ class Chart {
     this.high = most + margin;
 
     this.cursor = svgElement("line", { class: "cursor", y1: PLOT.top, y2: PLOT.bottom });
-    const about = { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "img", "aria-label": panel.title };
+    const about = { class: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}`, role: "slider", "aria-label": panel.title };
+    Object.assign(about, { tabindex: 0, "aria-valuemin": firstStep, "aria-valuemax": lastStep });
     this.plot = svgElement("svg", about, this.axes(), this.series.map(this.lines, this), this.cursor);
     this.readouts = this.series.map(() => element("output", { "aria-live": "off" }));
     const caption = element("figcaption", {}, element("b", {}, visible(panel.title)), this.series.map(this.key, this));
@@ -49,8 +50,21 @@ class Chart {
     return Math.round(this.firstStep + Math.min(1, Math.max(0, share)) * (this.lastStep - this.firstStep));
   }
 
+  // The pointer or the keys call `pointAt` with a step. A click or Enter calls `open`.
+  listen(pointAt, open) {
+    this.plot.onpointermove = (event) => pointAt(this.stepUnder(event));
+    this.plot.onclick = (event) => open(Number(event.target.closest(".marker")?.dataset.step ?? this.stepUnder(event)));
+    this.plot.onkeydown = (event) => {
+      const tenth = Math.ceil((this.lastStep - this.firstStep) / 10);
+      const move = { ArrowLeft: -1, ArrowRight: 1, PageDown: -tenth, PageUp: tenth, Home: -Infinity, End: Infinity }[event.key];
+      if (move) pointAt(Math.min(this.lastStep, Math.max(this.firstStep, this.step + move)));
+      if (event.key === "Enter") open(this.step);
+      if (move || event.key === "Enter") event.preventDefault();
+    };
+  }
+
   axes() {
-    const label = (value) => (String(value).length <= 6 ? String(value) : short(value));
+    const label = tellingApart(ticks(this.low, this.high));
     const levels = ticks(this.low, this.high).map((value) => [
       svgElement("line", { class: "grid", x1: PLOT.left, x2: PLOT.right, y1: this.y(value), y2: this.y(value) }),
       svgElement("text", { x: PLOT.left - 4, y: this.y(value) + 3, "text-anchor": "end" }, label(value)),
@@ -74,10 +88,12 @@ class Chart {
 
   key(series, place) {
     const sample = svgElement("svg", lineStyle(place), svgElement("line", { class: "curve", x2: 16, y1: 3, y2: 3 }));
-    return element("span", { class: "key" }, sample, visible(`${series.label}:`), this.readouts[place]);
+    return element("span", { class: "key" }, sample, visible(`${series.label}: `), this.readouts[place]);
   }
 
   pointAt(step) {
+    this.step = step;
+    this.plot.setAttribute("aria-valuenow", step);
     filled(this.cursor, { x1: this.x(step), x2: this.x(step) }, []);
     this.series.forEach(({ steps, values }, place) => {
       const found = nearest(steps, step);
@@ -110,24 +126,23 @@ function showCurves(run, open) {
     for (const chart of charts) chart.pointAt(step);
   };
   for (const chart of charts) {
-    chart.plot.onpointermove = (event) => pointAt(chart.stepUnder(event));
+    chart.listen(pointAt, open);
     chart.plot.onpointerleave = () => pointAt(chosenStep);
-    chart.plot.onclick = (event) => open(Number(event.target.closest(".marker")?.dataset.step ?? chart.stepUnder(event)));
   }
   byId("curves").replaceChildren(...charts.map((chart) => chart.figure));
-  showFindings(run.findings, charts, open);
+  showFindings(run, charts, open);
   pointAt(chosenStep);
   return (step) => pointAt((chosenStep = step));
 }
 
-function showFindings(findings, charts, open) {
+function showFindings(run, charts, open) {
   const [main, others] = [[], []];
-  for (const finding of findings) {
+  for (const finding of run.findings) {
     const chart = charts[finding.panel];
     const isMain = finding.level === "alarm" || (chart && finding.level === "note") || finding.kind === "too_few_steps";
-    const number = isMain && chart ? main.length + 1 : null;
+    const number = finding.level === "alarm" && chart ? main.length + 1 : null;
     if (number) chart.mark(finding, number);
-    (isMain ? main : others).push(findingItem(finding, number, open));
+    (isMain ? main : others).push(findingItem(finding, number, run.last, open));
   }
   byId("findings").replaceChildren(...main);
   const more = byId("more-findings");
@@ -136,11 +151,12 @@ function showFindings(findings, charts, open) {
   more.lastElementChild.replaceChildren(...others);
 }
 
-function findingItem(finding, number, open) {
-  const level = { alarm: finding.holds ? "Needs action." : "An alarm that has passed.", note: "", fine: "Fine." }[finding.level];
+function findingItem(finding, number, lastStep, open) {
+  const level = { alarm: finding.now ? "Needs action." : "An alarm that has passed.", note: "", fine: "Fine." }[finding.level];
   const button = element("button", { type: "button" }, number && element("b", {}, `${number} · `), `step ${finding.step}`);
   button.onclick = () => open(finding.step);
   const advice = `${finding.advice === "Nothing." ? "" : finding.advice} (lessons/${finding.lesson})`;
   const words = [element("b", { class: finding.level }, level), " ", visible(finding.evidence), " "];
-  return element("li", { class: "finding" }, button, element("p", {}, words, element("span", { class: "quiet" }, advice)));
+  const since = finding.now && finding.now !== finding.evidence && element("p", {}, `At step ${lastStep}: `, visible(finding.now));
+  return element("li", { class: "finding" }, button, element("p", {}, words, element("span", { class: "quiet" }, advice)), since);
 }

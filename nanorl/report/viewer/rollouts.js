@@ -11,32 +11,50 @@ function linesOf(run, split, step) {
     lines.forEach((line, place) => {
       line.step = step;
       line.role = run.pairs ? ["Chosen", "Rejected"][place % 2] : null;
-      line.length = line.tokens ? sum(line.tokens.acted) : null;
+      line.margin = line.role === "Chosen" ? line.reward - lines[place + 1]?.reward : NaN;
+      line.length = line.tokens ? sum(line.tokens.acted) + (line.shared_tokens ?? 0) : null;
     });
+    Map.groupBy(lines, (line) => line.group).forEach(chooseDigits);
     parsed.set(id, lines);
   }
   return parsed.get(id);
 }
 
+// Lines that stand side by side get one way to write their rewards. The filter reads what it writes.
+function chooseDigits(lines) {
+  const write = tellingApart(lines.flatMap((line) => [line.reward, ...Object.values(line.rewards)]));
+  for (const line of lines) line.write = write;
+}
+
 const messagesOf = (prompt) => (typeof prompt === "string" ? [{ role: "prompt", content: prompt }] : prompt);
 const promptText = (line) => messagesOf(line.prompt).map((message) => message.content ?? "").join("\n");
-const completionText = (line) => (line.tokens ? line.tokens.text.join("") : line.completion);
+const completionText = (line) => (line.tokens ? (line.shared_text ?? "") + line.tokens.text.join("") : line.completion);
+const callText = (call) => `${call.name}(${JSON.stringify(call.arguments)}) → ${call.result}`;
+const extraTexts = (line) => Object.entries(line.extras ?? {}).map(([name, text]) => `${name}: ${text}`);
+const searchedTexts = (line) => [completionText(line), promptText(line), lastReply(line), extraTexts(line), (line.calls ?? []).map(callText)].flat();
 
 function searchPattern() {
   const words = byId("search").value;
   return words ? new RegExp(words.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "giu") : null;
 }
 
+// NaN if the box is empty or refused. It takes text, because a browser's box for numbers would turn 1/2 into 12.
+function numberIn(box) {
+  const number = box.value.trim() ? Number(box.value) : NaN;
+  box.setCustomValidity(box.value.trim() && isNaN(number) ? "Type a number, such as 0.5." : "");
+  return number;
+}
+
 function filtered(lines, pattern) {
   const range = (name) => {
-    const [least, most] = [byId(`least-${name}`).valueAsNumber, byId(`most-${name}`).valueAsNumber]; // NaN if empty
+    const [least, most] = [numberIn(byId(`least-${name}`)), numberIn(byId(`most-${name}`))];
     return (x) => (x === null ? isNaN(least) && isNaN(most) : !(x < least || x > most));
   };
   const [rewardFits, lengthFits, ending] = [range("reward"), range("length"), byId("ending").value];
   return lines.filter((line) => {
-    if (!rewardFits(line.reward) || !lengthFits(line.length)) return false;
+    if (!rewardFits(line.reward && Number(line.write(line.reward))) || !lengthFits(line.length)) return false;
     if (ending !== "any" && line.finished !== (ending === "finished")) return false;
-    return !pattern || completionText(line).search(pattern) >= 0 || promptText(line).search(pattern) >= 0;
+    return !pattern || searchedTexts(line).some((text) => text.search(pattern) >= 0);
   });
 }
 
@@ -53,13 +71,8 @@ const SORT_KEYS = {
 // Groups stay together, in the order of their first lines.
 function sortedGroups(lines) {
   const key = SORT_KEYS[byId("sort").value];
-  const groups = new Map();
-  for (const line of [...lines].sort((a, b) => key(a) - key(b) || 0)) {
-    const name = `${line.step}/${line.group}`;
-    if (!groups.has(name)) groups.set(name, []);
-    groups.get(name).push(line);
-  }
-  return [...groups.values()];
+  const sorted = lines.toSorted((a, b) => key(a) - key(b) || 0);
+  return [...Map.groupBy(sorted, (line) => `${line.step}/${line.group}`).values()];
 }
 
 function promptElement(line) {
@@ -75,23 +88,28 @@ function rolloutElement(run, line, scale, pattern, title) {
   const figures = [
     title && element("b", {}, title),
     line.role && element("b", {}, line.role),
-    isScored && fact(run.pairs ? "score " : "reward ", element("b", { class: "reward", title: line.reward }, short(line.reward))),
+    isScored && fact(run.pairs ? "score " : "reward ", element("b", { class: "reward", title: line.reward }, line.write(line.reward))),
+    !isNaN(line.margin) && fact("margin ", element("b", { class: "margin" }, signed(line.margin))),
     typeof line.advantage === "number" && fact("advantage ", element("b", {}, signed(line.advantage))),
   ];
   const parts = Object.entries(line.rewards).map(([name, value]) => {
     const weight = run.weights[name] ?? 1;
-    return fact(visible(name), `: ${short(value)}`, weight !== 1 && ` × ${weight}`);
+    return fact(visible(name), ` reward: ${line.write(value)}`, weight !== 1 && ` × ${weight}`);
   });
   const details = [
     parts,
     line.shaping && fact(`penalties ${signed(line.shaping)}`),
-    Object.entries(line.extras ?? {}).map(([name, text]) => fact(visible(`${name}: ${text}`))),
+    extraTexts(line).map((text) => fact(visible(text))),
+    Object.entries(line.info ?? {}).map(([name, value]) => fact(visible(`info ${name}: ${value}`))),
     line.tokens && fact(counted(line.length, "token")),
     !line.finished && element("span", { class: "alarm" }, "truncated"),
     line.in_loss === false && fact("not in the loss"),
   ];
   const head = [figures, details].map((facts) => element("p", { class: "facts" }, facts));
-  return element("article", { class: "rollout" }, head, completionElement(line, scale, pattern));
+  const calls = (line.calls ?? []).map((call) => {
+    return block("call", `Tool call of turn ${call.turn}${call.failed ? ", which failed" : ""}`, visible(callText(call)));
+  });
+  return element("article", { class: "rollout" }, head, completionElement(line, scale, pattern), calls);
 }
 
 // Draw each list of lines with `draw`, as many as are quick. A button draws the next ones.
@@ -125,6 +143,7 @@ function showGroups(run, step, colour) {
   const lines = filtered(saved, pattern);
   const scale = colourScale(colour, saved);
   showLegend(byId("legend"), scale);
+  byId("meaning").textContent = MEANINGS[colour] ?? "";
   const where = steps.length > 1 ? counted(steps.length, "step") : `step ${step}`;
   const hint = run.train.steps.length < run.train.saved ? " nanorl report --html FILE --step N adds any other." : "";
   byId("count").textContent = `${lines.length.toLocaleString("en")} of ${counted(saved.length, "saved rollout")} in ${where}.`;
@@ -141,7 +160,8 @@ function showAnswers(run, problem) {
   const evaluations = run.eval.steps.map((step) => {
     return linesOf(run, "eval", step).filter((line) => line.group === problem).slice(0, run.pairs ? 2 : 1);
   });
-  const first = evaluations[0][0];
+  const first = evaluations.flat()[0];
+  chooseDigits(evaluations.flat());
   const scale = evaluations.flat().some((line) => line.tokens) ? colourScale("probability") : null;
   showLegend(byId("held-out-legend"), scale);
   byId("held-out-count").textContent = thinning(run.eval, "evaluation");

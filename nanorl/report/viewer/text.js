@@ -33,7 +33,15 @@ function short(number) {
   if (number === null || number === undefined) return "none";
   const size = Math.abs(number);
   if (size !== 0 && (size < 1e-3 || size >= 1e7)) return number.toExponential(1);
-  return String(size >= 100 ? Math.round(number) : Number(number.toPrecision(3)));
+  return String(Number(size >= 100 ? number.toFixed(size < 1e4 ? 2 : 0) : number.toPrecision(3)));
+}
+
+// A function that writes each of these numbers with enough digits to tell it from the others, up to rounding errors.
+function tellingApart(numbers) {
+  const withDigits = (digits) => (number) => (number === null ? "none" : String(Number(number.toPrecision(digits))));
+  const distinct = (write) => new Set(numbers.map(write)).size;
+  const longer = [4, 5, 6, 7, 8, 9, 10, 11, 12].map(withDigits);
+  return [short, ...longer].find((write) => distinct(write) >= distinct(longer.at(-1)));
 }
 
 const signed = (number) => (number > 0 ? "+" : "") + short(number);

@@ -8,6 +8,13 @@ const COLOURS = {
   kl: { label: "KL", column: "kl", signed: true },
   value: { label: "value", column: "value", signed: true },
 };
+const MEANINGS = {
+  advantage: "Blue tokens are pushed up: the update makes them more likely. Orange tokens are pushed down.",
+  entropy: "The stronger the colour, the less sure the model was which token to choose.",
+  probability: "The stronger the colour, the less likely the token was.",
+  kl: "A token's colour is its term in the KL to the reference model: blue above 0, and orange below.",
+  value: "A token's colour is the reward that the critic expected just before it: blue above 0, and orange below.",
+};
 const NUMBERS = { logp: "log-prob", entropy: "entropy", advantage: "advantage", kl: "KL", value: "value", turn_reward: "turn's reward" };
 const shownTokens = new WeakMap(); // a completion's element -> its line's `tokens`
 
@@ -31,7 +38,7 @@ function showLegend(legend, scale) {
 }
 
 function tokenElement(tokens, place, scale) {
-  const token = element("span", { class: "token", "data-place": place }, visible(tokens.text[place]));
+  const token = element("span", { class: "token", tabindex: -1, "data-place": place }, visible(tokens.text[place]));
   const number = scale && tokens[scale.column]?.[place];
   if (typeof number === "number") {
     const amount = scale.amount ? scale.amount(number) : number;
@@ -57,31 +64,36 @@ function block(kind, speaker, content) {
   return element("div", { class: kind }, heading, element("div", { class: "text", dir: "auto" }, content));
 }
 
-const turnTitle = (number, reward) => `Turn ${number}` + (reward ? ` · reward ${signed(reward)}` : "");
+const turnTitle = (number, reward) => `Turn ${number}` + (typeof reward === "number" ? ` · reward ${signed(reward)}` : "");
+
+// A game's reply to the final turn is not among the tokens, since nothing was written after it.
+const lastReply = (line) => (typeof line.tokens?.turn_reward?.at(-1) === "number" && line.turns?.at(-1).observation) || "";
 
 function completionElement(line, scale, pattern) {
   if (!line.tokens) return element("div", { class: "completion" }, block("action", null, visible(line.completion)));
   const tokens = line.tokens;
   const elements = tokens.text.map((_, place) => tokenElement(tokens, place, scale));
-  if (pattern) markMatches(elements, tokens.text, pattern);
+  if (pattern) markMatches(elements, tokens.text, line.shared_text ?? "", pattern);
   const turns = turnsOf(tokens);
   let number = 0;
   const blocks = turns.map(({ acted, places }) => {
     const content = places.map((place) => elements[place]);
     if (!acted) return block("observation", line.calls ? "Tool reply" : "Observation", content);
     number += 1;
-    return block("action", turns.length > 1 && turnTitle(number, tokens.turn_reward?.[places.at(-1)]), content);
+    return block("action", (turns.length > 1 || line.turns) && turnTitle(number, tokens.turn_reward?.[places.at(-1)]), content);
   });
+  if (line.shared_text) blocks[0].lastChild.prepend(element("span", { class: "shared" }, visible(line.shared_text)));
+  if (lastReply(line)) blocks.push(block("observation", "Last reply, which the model did not read", visible(lastReply(line))));
   if (elements.length) elements[0].tabIndex = 0; // Tab stops once at each completion. The arrow keys do the rest.
   const completion = element("div", { class: "completion" }, blocks);
   shownTokens.set(completion, tokens);
   return completion;
 }
 
-function markMatches(elements, pieces, pattern) {
-  const owners = pieces.flatMap((piece, place) => Array(piece.length).fill(place)); // of each character
-  for (const match of pieces.join("").matchAll(pattern)) {
-    for (const place of owners.slice(match.index, match.index + match[0].length)) elements[place].classList.add("match");
+function markMatches(elements, pieces, start, pattern) {
+  const owners = [start, ...pieces].flatMap((piece, place) => Array(piece.length).fill(place - 1)); // of each character
+  for (const match of (start + pieces.join("")).matchAll(pattern)) {
+    for (const place of owners.slice(match.index, match.index + match[0].length)) elements[place]?.classList.add("match");
   }
 }
 
@@ -118,7 +130,7 @@ function moveFocus(event) {
   const next = all[{ ArrowRight: place + 1, ArrowLeft: place - 1, Home: 0, End: all.length - 1 }[event.key]];
   if (!next) return;
   event.preventDefault();
-  token.tabIndex = -1;
+  for (const other of all) other.tabIndex = -1;
   next.tabIndex = 0;
   next.focus();
 }
