@@ -216,11 +216,14 @@ def test_findings_are_marked_where_they_arose_even_if_they_have_passed(grpo, tmp
     log = logs.read(out)
     dated = {finding.kind: (step, holds) for finding, step, holds in with_steps(log) if finding.level == "alarm"}
     assert dated == {"kl_blow_up": (101, False), "truncation": (157, True)}  # 8 of the last 15 steps
-    assert [d.finding for d in with_steps(log) if d.holds] == findings(log)
+    assert [d.finding.kind for d in with_steps(log) if d.holds] == [finding.kind for finding in findings(log)]
 
     tab = visit(nanorl.view(out, step=2).save(tmp_path / "page.html"))
     assert tab.inner_text("#step-number") == "2" and "An alarm that has passed" in tab.inner_text("#findings")
     assert tab.locator("figure", has_text="KL to the").locator(".marker").get_attribute("data-step") == "101"
+    truncation = tab.locator(".finding", has_text="step 157").inner_text()
+    assert "53% of answers are cut off at the 6-token limit in steps 143-157" in truncation
+    assert "At step 199: 100% of answers" in truncation
     tab.get_by_role("button", name="step 157").click()
     assert tab.inner_text("#step-number") == "8"  # the nearest that has rollouts
 

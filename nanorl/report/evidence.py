@@ -46,7 +46,7 @@ class Trend(NamedTuple):
 
     def __str__(self) -> str:
         size, (early, late) = fifth(self.steps), told_apart(self.early, self.late)
-        return f"from {early} in {span(self.steps[:size])} to {late} in {span(self.steps[-size:])}"
+        return f"from {early} ({span(self.steps[:size])}) to {late} ({span(self.steps[-size:])})"
 
     def verdict(self) -> str:
         margin = f"the noise ({number(3 * self.error)}, three standard errors)"
@@ -84,7 +84,7 @@ def lately(log: Log, metric: str) -> float | None:
 
 
 def span(steps: Collection[int]) -> str:
-    return f"steps {min(steps)} to {max(steps)}" if len(steps) > 1 else f"step {min(steps)}"
+    return f"steps {min(steps)}-{max(steps)}" if len(steps) > 1 else f"step {min(steps)}"
 
 
 def when(log: Log, *metrics: str) -> str:

@@ -29,7 +29,6 @@ from nanorl.report.logs import Log
 AGAINST_TIES = "Try a larger --group-size, a stronger model, easier problems, or a reward with partial credit."
 SOLVED = 0.8  # from this share of right answers on, ties and low entropy are what success looks like
 FEWEST_PROBLEMS = 10  # for a finding that rests on their standard error
-PATIENCE = 20  # steps that a model gets to learn its way out of a bad start
 
 
 def progress(log: Log) -> Findings:
@@ -65,7 +64,7 @@ def _reward_trend(log: Log, moved: Trend) -> Finding:
     # Neighbouring steps wander together, so a fall must also be large beside the spread of single answers.
     if peak - moved.late > max(5 * moved.error, 0.3 * fmean(log.values("reward/std") or [abs(peak) / 2]), 1e-9):
         high, low = told_apart(peak, moved.late)
-        evidence = f"Reward fell from {high} in {span(moved.steps[best])} to {low} in {span(moved.steps[-size:])}."
+        evidence = f"Reward fell from {high} ({span(moved.steps[best])}) to {low} ({span(moved.steps[-size:])})."
         advice = "Go back to a checkpoint from before the fall, with a lower --lr."
         return Finding("reward_fell", "alarm", f"{evidence} That is far beyond its noise.", advice, "06_ppo")
     if moved.rose or moved.fell:
@@ -84,7 +83,8 @@ def _reward_trend(log: Log, moved: Trend) -> Finding:
 
 def _is_stalled(log: Log, reward: Trend) -> bool:
     """Whether any gain is shown to be small, beside the spread of single answers. A noisy log cannot show that."""
-    return reward.late - reward.early + 3 * reward.error <= 0.25 * fmean(log.values("reward/std") or [0.0]) + 1e-9
+    gain, spread = reward.late - reward.early, max(log.values("reward/std"), default=0.0)
+    return gain <= 2 * reward.error + 1e-9 and gain + 3 * reward.error <= 0.25 * spread + 1e-9
 
 
 def _largest_gain(reward: Trend) -> str:
@@ -137,9 +137,9 @@ def _lags_behind(log: Log, metric: str, trained: str) -> str | None:
             training = gain._replace(early=sign * gain.early, late=sign * gain.late)
             before, after = told_apart(points[start], points[last])
             return (
-                f"Training {trained} went {training}. But {metric} went from {before} in step {start} to {after} in "
-                f"step {last}"
-            ) + (f" (standard error {number(error)})." if error else ".")
+                f"Training {trained} went {training}. But {metric} went from {before} (step {start}) to {after} "
+                f"(step {last})"
+            ) + (f", with a standard error of {number(error)}." if error else ".")
     return None
 
 
@@ -188,8 +188,7 @@ def ties(log: Log) -> Findings:
     if log.source == "nanorl" and not algorithm:  # a report never imports a user's algorithm
         evidence += " This assumes that the algorithm compares the answers in a group."
     solved, moved = success(log), trend(log.points("reward"))
-    may_be_learning = moved and moved.late - moved.early > moved.error
-    level = "note" if may_be_learning else if_settled(log, "reward", 3 if tied >= 0.95 else PATIENCE)
+    level = "note" if moved and moved.late - moved.early > moved.error else _if_lasting(log, "reward", tied)
     if not solved:
         evidence += " The log does not say whether they are all right or all wrong."
         advice = f"{AGAINST_TIES} But if they are all right, use harder problems."
@@ -201,6 +200,11 @@ def ties(log: Log) -> Findings:
     else:
         evidence += f" That comes with success: {solved.words}."
         yield Finding("tied_groups", "fine", evidence, "To go further, use harder problems.", "11_dapo")
+
+
+def _if_lasting(log: Log, metric: str, share: float) -> Level:
+    """A model gets 20 steps to learn its way out of a bad start, unless no answer is left to learn from."""
+    return if_settled(log, metric, steps=3 if share >= 0.99 else 20)
 
 
 def truncation(log: Log) -> Findings:
@@ -221,9 +225,8 @@ def truncation(log: Log) -> Findings:
         return
     advice = "The limit is then part of the reward. Unless they should learn to be brief, raise --max-new-tokens"
     advice += " or --max-turns." if log.values("tools/used") else "."
-    may_be_learning = moved and moved.early - moved.late > moved.error
-    level = "note" if share <= 0.5 or may_be_learning else if_settled(log, metric, 3 if share >= 0.95 else PATIENCE)
-    yield Finding("truncation", level, evidence, advice, "11_dapo")
+    is_mild = share <= 0.5 or (moved and moved.early - moved.late > moved.error)
+    yield Finding("truncation", "note" if is_mild else _if_lasting(log, metric, share), evidence, advice, "11_dapo")
 
 
 def entropy(log: Log) -> Findings:
@@ -235,7 +238,7 @@ def entropy(log: Log) -> Findings:
     advice = "Lower --lr, or keep exploring with --entropy-coef."
     if len(values) >= FEWEST_STEPS and end < start / 4:
         first = span(list(log.points("entropy"))[:3])
-        evidence = f"Entropy fell from {number(start)} nats a token in {first} to {number(end)} in {last}."
+        evidence = f"Entropy fell from {number(start)} ({first}) to {number(end)} nats a token ({last})."
         evidence += f" Meanwhile, {solved.words}." if solved else ""
         rewards = list(log.points("reward").items())
         moved = trend(dict(rewards[len(rewards) // 2 :]))

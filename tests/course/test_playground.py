@@ -109,3 +109,39 @@ def test_each_button_fills_in_its_group(tab):
         button.click()
         rewards = [float(reward) for reward in button.get_attribute("data-rewards").split()]
         assert_advantages(tab, rewards + [math.nan] * (8 - len(rewards)))
+
+
+def test_back_and_a_reload_keep_the_controls_and_their_results(tab):
+    def seen():
+        return tab.locator("input").evaluate_all("all => all.map(x => x.value)"), tab.inner_text("body")
+
+    defaults = seen()
+    slide(tab, ratio=1.5, gamma=0.5, beta=1)
+    tab.get_by_role("button", name="One is wrong").click()
+    edit(tab, "kl", 2, [3, 2, 1, 0])
+    chosen = seen()
+    assert chosen != defaults and "ratio=1.5" in tab.url
+    tab.goto("about:blank")
+    tab.go_back()
+    assert seen() == chosen
+    tab.reload()
+    assert seen() == chosen
+
+
+@pytest.mark.parametrize("text", ["1/2", "0,5", "1e999"])
+def test_text_that_is_no_decimal_is_refused(tab, text):
+    box = tab.locator("#group input").nth(4)
+    box.press_sequentially(text)
+    assert box.input_value() == text and f"“{text}” is not a number" in tab.inner_text("#group")
+    assert all(map(math.isnan, column(tab, "group", 4)))
+    box.fill("0.5")
+    assert "not a number" not in tab.inner_text("#group")
+    assert_advantages(tab, [1, 0, 0, 0, 0.5] + [math.nan] * 3)
+
+
+def test_on_a_phone_every_result_is_on_the_screen(tab):
+    tab.set_viewport_size({"width": 390, "height": 800})
+    slide(tab, **{"gamma": 0.87, "lambda": 0.33, "beta": 0.1})
+    edit(tab, "gae", 2, [-0.123, 0, 0, 0, 0, -1])
+    assert max(tab.locator("td, output").evaluate_all("all => all.map(x => x.getBoundingClientRect().right)")) <= 390
+    assert tab.locator("section").evaluate_all("all => all.every(x => x.scrollWidth <= x.clientWidth)")

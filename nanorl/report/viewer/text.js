@@ -33,7 +33,7 @@ function short(number) {
   if (number === null || number === undefined) return "none";
   const size = Math.abs(number);
   if (size !== 0 && (size < 1e-3 || size >= 1e7)) return number.toExponential(1);
-  return String(Number(size >= 100 ? number.toFixed(size < 1e4 ? 2 : 0) : number.toPrecision(3)));
+  return String(Number(size >= 100 ? number.toFixed(2) : number.toPrecision(3)));
 }
 
 // A function that writes each of these numbers with enough digits to tell it from the others, up to rounding errors.
