@@ -81,6 +81,9 @@ def main() -> None:
         figures["share_with_all"] = train(Path(scratch, "all"), steps=STEPS, save_all_rollouts=True)
         stretch(short, long)
         began = time.perf_counter()
+        nanorl.view(long).save(long / "report.html", small=True)
+        figures["seconds_to_rewrite"] = time.perf_counter() - began
+        began = time.perf_counter()
         page = nanorl.view(long).save(long / "report.html")
         figures["seconds_to_write"] = time.perf_counter() - began
         figures["seconds_to_open"] = seconds_to_open(page)
@@ -91,6 +94,7 @@ def main() -> None:
         "The long run has {samples_mb:.0f} MB of samples. Its page has {page_mb:.0f} MB, is written in "
         "{seconds_to_write:.1f} s, and opens in {seconds_to_open:.2f} s.".format(**figures)
     )
+    print("While it trains, a smaller page is rewritten in {seconds_to_rewrite:.1f} s.".format(**figures))
     if given.json:
         print(json.dumps(figures))
 

@@ -222,7 +222,14 @@ def test_a_small_page_parses_only_the_lines_that_it_holds(copy, monkeypatch):
     monkeypatch.setattr(page, "SMALL_BYTES", saved.stat().st_size // 50)
     with mock.patch.object(excerpt, "json", wraps=json) as watched:
         nanorl.view(copy).save(copy / "report.html", small=True)
-    assert 10 < watched.loads.call_count <= 40
+    assert 10 < sum(b"tokens" in call.args[0] for call in watched.loads.call_args_list) <= 40
+
+
+def test_samples_that_another_program_has_saved_again_give_the_same_lines(copy):
+    before = excerpt.excerpts_of(copy / "samples.jsonl", {"train": 10**6, "eval": 10**6}, None)
+    text = "".join(json.dumps(line, sort_keys=True) + "\r\n\r\n" for line in samples(copy))
+    (copy / "samples.jsonl").write_bytes(text.encode("utf-8-sig"))
+    assert excerpt.excerpts_of(copy / "samples.jsonl", {"train": 10**6, "eval": 10**6}, None) == before
 
 
 @pytest.mark.parametrize("damaged", [b"\xff\x00\n", b'{"step": 9, "split": "train", "group": 0, "pro\n'])

@@ -6,24 +6,19 @@ The page is rewritten while a run goes on, and the file may hold gigabytes. So o
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from nanorl.report.samples import WATCHED, Line
 from nanorl.support.console import UserError
 
-_LINE_START = re.compile(rb'\{"step": ?(\d+), ?"split": ?"(train|eval)", ?"group": ?(\d+)')
+_LINE_START = re.compile(rb'\{"step": \d+, "split": "\w+", "group": \d+(?=,)')  # as nanorl writes it
 
 
 class Excerpt(NamedTuple):
     lines: dict[int, list[Line]]  # by step
     saved_steps: int  # in the whole file
-
-
-class _Place(NamedTuple):
-    number: int  # of the line
-    offset: int
-    size: int
 
 
 def excerpts_of(path: Path, budgets: dict[str, int], wanted_step: int | None) -> dict[str, Excerpt]:
@@ -32,27 +27,24 @@ def excerpts_of(path: Path, budgets: dict[str, int], wanted_step: int | None) ->
     with path.open("rb") as file:
         places = _places(file)
         for split, budget in budgets.items():
-            sizes = {step: sum(place.size for place in own) for step, own in places[split].items()}
+            sizes = {step: sum(map(len, spans)) for step, spans in places[split].items()}
             steps = _evenly_spaced(sizes, budget, wanted_step)
-            lines = {step: [_parsed(file, place) for place in places[split][step]] for step in steps}
+            lines = {step: [_read(file, span) for span in places[split][step]] for step in steps}
             excerpts[split] = Excerpt(lines, len(sizes))
     return excerpts
 
 
-def _places(file: BinaryIO) -> dict[str, dict[int, list[_Place]]]:
-    """By split and step."""
-    places: dict[str, dict[int, list[_Place]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
-    offset = 0
-    for number, text in enumerate(file, 1):
-        place = _Place(number, offset, len(text))
-        offset += place.size
-        if not text.endswith(b"\n") or text.isspace():  # the last line may still be growing
-            continue
-        start = _LINE_START.match(text)
-        if not start:
-            raise UserError(f"{file.name} line {number} is damaged. Remove that line.")
-        if start[2] == b"train" or int(start[3]) < WATCHED:
-            places[start[2].decode()][int(start[1])].append(place)
+def _places(file: BinaryIO) -> dict[str, dict[int, list[range]]]:
+    """By split and step, the bytes of each line that the viewer can show."""
+    places: dict[str, dict[int, list[range]]] = defaultdict(lambda: defaultdict(list))
+    span = range(0)
+    for text in file:
+        span = range(span.stop, span.stop + len(text))
+        if text.endswith(b"\n") and not text.isspace():  # the last line may still be growing
+            start = _LINE_START.match(text)
+            line = _parsed(start[0] + b"}" if start else text, file, span)
+            if line["split"] == "train" or line["group"] < WATCHED:
+                places[line["split"]][line["step"]].append(span)
     return places
 
 
@@ -66,9 +58,16 @@ def _evenly_spaced(sizes: dict[int, int], budget: int, wanted: int | None) -> li
         stride *= 2
 
 
-def _parsed(file: BinaryIO, place: _Place) -> Line:
-    file.seek(place.offset)
-    try:
-        return json.loads(file.read(place.size))
-    except ValueError:
-        raise UserError(f"{file.name} line {place.number} is damaged. Remove that line.") from None
+def _read(file: BinaryIO, span: range) -> Line:
+    file.seek(span.start)
+    return _parsed(file.read(len(span)), file, span)
+
+
+def _parsed(text: bytes, file: BinaryIO, span: range) -> Line:
+    with suppress(ValueError):
+        line = json.loads(text)
+        if isinstance(line, dict) and line.keys() >= {"step", "split", "group"}:
+            return line
+    file.seek(0)
+    number = 1 + file.read(span.start).count(b"\n")
+    raise UserError(f"{file.name} line {number} is damaged. Remove that line.")

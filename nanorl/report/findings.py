@@ -19,6 +19,8 @@ _LOOKS = 40  # how often a log is replayed up to an earlier step. An alarm that 
 
 
 def findings(log: Log) -> list[Finding]:
+    log = replace(log)  # a copy that remembers each metric, since the rules ask for the same ones many times
+    log.points, log.names = functools.cache(log.points), functools.cache(log.names)  # type: ignore[method-assign]
     found = []
     for rule in (*learning_rules.RULES, *machinery_rules.RULES):
         for finding in rule(log):

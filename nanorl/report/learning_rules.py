@@ -57,8 +57,9 @@ def progress(log: Log) -> Findings:
 def _reward_trend(log: Log, moved: Trend) -> Finding:
     rewards, size = log.values("reward"), fifth(moved.steps)
     periods = [slice(start, start + size) for start in range(0, len(rewards) - size + 1, size // 2)]
-    best = max(periods, key=lambda period: fmean(rewards[period]))
-    if fmean(rewards[:3]) - 3 * noise(rewards) > fmean(rewards[best]):  # a fall may be over before the first fifth is
+    means = [fmean(rewards[period]) for period in periods]
+    best = periods[means.index(max(means))]
+    if fmean(rewards[:3]) - 3 * noise(rewards) > max(means):  # a fall may be over before the first fifth is
         best = slice(3)
     peak = fmean(rewards[best])
     # Neighbouring steps wander together, so a fall must also be large beside the spread of single answers.

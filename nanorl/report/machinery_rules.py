@@ -78,7 +78,7 @@ def no_gradient(log: Log) -> Findings:
         evidence += ", though rewards differ. The log does not say whether they differ within a group."
     else:
         evidence += "."
-    evidence += f" That is in {when(log, 'grad_norm')}."
+    evidence += f" This describes {when(log, 'grad_norm')}."
     advice = "See whether the weights are frozen, or all answers are cut off and masked."
     yield Finding("zero_gradient", if_settled(log, "grad_norm"), evidence, advice, "03_reinforce")
 
@@ -118,13 +118,13 @@ def drift(log: Log) -> Findings:
         evidence = f"In {steps}, the policy moves far within one batch: {', and '.join(signs)}."
         yield Finding("large_updates", if_settled(log, "loss"), evidence, "Lower --lr or --epochs.", "06_ppo")
     elif clipped == 0 and not k1 and not k2:
-        evidence = f"The clip ratios are 0. That is expected with one update per batch. They are those of {steps}."
+        evidence = f"The clip ratios are 0. That is expected with one update per batch. This describes {steps}."
         evidence += " With several updates, it may be rounding." * (log.source == "verl")
         yield Finding("no_clipping", "fine", evidence, "Nothing.", "06_ppo")
     elif log.source == "verl" and k1 is not None and abs(k1) < 1e-3:
         evidence = (
             f"ppo_kl is {k1:.0e}. It is the drift within one batch, and not the distance from the start, so this "
-            f"does not show a frozen model. It is the mean of {steps}."
+            f"does not show a frozen model. This describes {steps}."
         )
         evidence += f" The gradient's norm is {number(norm)}." if (norm := lately(log, "grad_norm")) else ""
         yield Finding("small_drift", "fine", evidence, "Judge progress by reward and validation.", "06_ppo")
@@ -140,7 +140,7 @@ def epochs(log: Log) -> Findings:
     evidence = "The first epoch is on-policy. " if drifts[0] < 1e-5 and not clips[0] else ""
     evidence += "Drift and clipping grow with each epoch, as they should: " if grows else "By epoch: "
     evidence += f"drift {', '.join(f'{x:.4f}' for x in drifts)}; clipped {', '.join(f'{x:.1%}' for x in clips)}."
-    evidence += f" These are means of {when(log, 'epoch_1/drift/k2')}."
+    evidence += f" This describes {when(log, 'epoch_1/drift/k2')}."
     advice = "If the last epoch clips a quarter of the tokens, or drifts by 0.1, use fewer --epochs."
     yield Finding("epochs", "fine" if clips[-1] <= 0.25 and drifts[-1] < 0.1 else "note", evidence, advice, "06_ppo")
 

@@ -114,9 +114,9 @@ def _about(log: Log) -> dict[str, Any]:
 
 
 def _series(metric: str, points: dict[int, float], label: str) -> dict[str, Any]:
-    lines = {"values": points, "smoothed": curves.smoothed(metric, points)}
-    rounded = {name: [json.loads(f"{x:.6g}") for x in line.values()] for name, line in lines.items()}
-    return {"label": label.strip(), "steps": list(points)} | rounded
+    values = [float(f"{x:.6g}") for x in points.values()]
+    smoothed = [float(f"{x:.5g}") for x in curves.smoothed(metric, points).values()]  # it is drawn, and never read out
+    return {"label": label.strip(), "steps": list(points), "values": values, "smoothed": smoothed}
 
 
 def _compared(logs: Sequence[Log], table: Comparison) -> dict[str, Any]:

@@ -79,7 +79,7 @@ function promptElement(line) {
   const messages = messagesOf(line.prompt).map(({ role, content, tool_calls }) => {
     return block("message", role, visible((content ?? "") + (tool_calls ? JSON.stringify(tool_calls) : "")));
   });
-  return element("div", { class: "prompt" }, messages);
+  return element("div", { class: "prompt" }, element("div", {}, messages));
 }
 
 function rolloutElement(run, line, scale, pattern, title) {
