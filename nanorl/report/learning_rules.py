@@ -261,18 +261,25 @@ def kl(log: Log) -> Findings:
     values, steps = log.values(metric), list(log.points(metric))
     if not values or log.ranks_pairs():  # pairs are not sampled from the policy, so their figure is no KL
         return
-    now, before = median(values[-3:]), median(values[-23:-3] or values)
     peak, step = max(zip(values[-3:], steps[-3:], strict=True))
     reached = f"{number(peak)} nats {'a token' if metric == 'kl' else 'an answer'} in step {step}"
     evidence = f"The KL to the starting model is {reached}, from {number(values[0])} in step {steps[0]}."
     if metric == "kl":
-        is_large = now > 1 or (len(values) > 23 and now > max(0.2, 10 * before))
+        # One rare token can make k3 huge. The sum over an answer is k1, which is steadier, and must agree.
+        lengths = log.points("length")
+        k1 = [total / lengths[step] for step, total in log.points("kl/sequence").items() if lengths.get(step)]
+        is_large = _has_blown_up(values) and _has_blown_up(k1 or values)
     else:
-        is_large = now > 50
+        is_large = median(values[-3:]) > 50
         evidence += f" That is over 1 nat a token, assuming that answers are under {peak:,.0f} tokens long."
     if is_large:
         advice = "Read some answers. Raise --kl-coef, or lower --lr."
         yield Finding("kl_blow_up", if_settled(log, metric), evidence, advice, "07_kl")
+
+
+def _has_blown_up(per_token: list[float]) -> bool:
+    now = median(per_token[-3:])
+    return now > 1 or (len(per_token) > 23 and now > max(0.2, 10 * median(per_token[-23:-3])))
 
 
 def components(log: Log) -> Findings:
