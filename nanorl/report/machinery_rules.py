@@ -111,7 +111,8 @@ def drift(log: Log) -> Findings:
     if clipped is None and k1 is None and k2 is None:
         return
     steps = when(log, "clip", "clip/low", "drift/k2", "drift")
-    if (clipped or 0) > 0.3 or (k2 or k1 or 0) > 0.5:
+    clips_much = (clipped or 0) > 0.3 and (k2 is None or k2 > 0.03)  # GSPO's narrow range clips much in small moves
+    if clips_much or (k2 or k1 or 0) > 0.5:
         signs = [] if clipped is None else [f"{clipped:.0%} of tokens are clipped"]
         if k2 or k1:
             signs.append(f"the drift is {number(k2 or k1 or 0)} nats")
