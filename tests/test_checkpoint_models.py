@@ -85,7 +85,8 @@ def test_adapters_are_not_merged_into_a_base_model_that_has_changed_during_the_r
 
 
 def test_a_resume_notices_that_the_starting_adapter_has_another_alpha(model, tmp_path):
-    config = train(model, tmp_path / "first", **STEADY, lora_rank=2) / "adapter" / "adapter_config.json"
+    first = train(model, tmp_path / "first", **STEADY, lora_rank=2)
+    config = shutil.copytree(first / "adapter", tmp_path / "adapter") / "adapter_config.json"
     out = train(config.parent, tmp_path / "second", steps=1)
     write_json(config, read_json(config) | {"lora_alpha": 1})
     with pytest.raises(UserError, match="the model has changed"):
@@ -96,8 +97,9 @@ def test_keep_best_says_so_if_it_has_nothing_to_compare_with(model, tmp_path, ca
     out = train(model, tmp_path, keep_best=True, steps=1)
     (out / "checkpoints" / "best" / "manifest.json").write_text("{")
     resume(out, steps=2)
-    assert "only the evaluations from now on" in capsys.readouterr().err
-    assert checkpoints.read_state(out / "checkpoints" / "best")["step"] == 2
+    assert "only the evaluations from step 1 on" in capsys.readouterr().err
+    scores = {row["step"]: row["eval/reward"] for row in metrics(out)[1:]}
+    assert checkpoints.read_state(out / "checkpoints" / "best")["step"] == max(scores, key=scores.get)
 
 
 def test_a_checkpoint_of_the_first_release_is_a_model():

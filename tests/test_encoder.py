@@ -282,7 +282,7 @@ def test_only_a_few_rows_beyond_the_context_are_skipped_without_a_flag(algo, mod
 
 
 def score_of(folder, tokens):
-    net = Pretrained(folder, may_score=True).load()
+    net = Pretrained(folder).load()
     return nanorl.sequence_scores(net, nanorl.Rollouts.of([nanorl.Episode(tokens)], torch.device("cpu"))).item()
 
 

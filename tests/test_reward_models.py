@@ -127,7 +127,7 @@ def test_a_question_stays_on_one_side_whatever_its_answers_share(tmp_path):
 def test_pairs_without_a_prompt_are_reported_and_do_not_change_how_the_others_are_read(model, tmp_path, capsys):
     rows = [{"prompt": str(i), "chosen": "a", "rejected": "b"} for i in range(20)]
     data = write_rows(tmp_path / "a.jsonl", [*rows, {"topic": "x", "chosen": "a", "rejected": "b"}])
-    assert not Pretrained(fit(model, tmp_path / "run", data, eval_data=data), may_score=True).raw
+    assert not Pretrained(fit(model, tmp_path / "run", data, eval_data=data)).raw
     said = capsys.readouterr().err
     assert "If it is in ['topic'], give --prompt-column" in said and "1 of 21 rows, with no prompt" in said
 
@@ -147,7 +147,7 @@ def test_the_split_and_the_standard_error_go_by_prompt(model, pairs, tmp_path):
 
 
 def test_the_score_is_read_at_the_last_real_token_even_if_that_is_the_pad_id(judge):
-    net = Pretrained(judge, may_score=True).load()
+    net = Pretrained(judge).load()
 
     def score(*rows):
         return sequence_scores(net, Rollouts.of([Episode(ids, i) for i, ids in enumerate(rows)], CPU))[0].item()
@@ -205,7 +205,7 @@ def test_a_policy_learns_from_it_beside_a_function(algo, judge, model, tmp_path)
 def test_ppos_critic_starts_as_the_reward_model(judge, model, tmp_path):
     out = train(model, tmp_path, algo="ppo", reward=judge, critic=judge, critic_lr=0, steps=1)
     saved = load_file(out / "checkpoints" / "step-1" / "rank-0.safetensors")
-    for name, parameter in Pretrained(judge, may_score=True).load().named_parameters():
+    for name, parameter in Pretrained(judge).load().named_parameters():
         assert torch.equal(saved[f"critic/{name}"], parameter)
 
 

@@ -35,6 +35,14 @@ def _encodings(name: str, value: Any) -> tuple[str, ...]:
     return encodings
 
 
+def _text_or_none(name: str, value: Any) -> str | None:
+    return None if value in ("", "none") else typed(name, value, str)
+
+
+def _texts_or_none(name: str, value: Any) -> tuple[str, ...]:
+    return () if as_items(value) == ["none"] else typed(name, value, tuple[str, ...])
+
+
 def _tool_specs(name: str, value: Any) -> tuple[ToolSpec, ...]:
     return tuple(item if callable(item) else path_text(name, item) for item in as_items(value))
 
@@ -60,9 +68,13 @@ class TaskSettings:
         None,
         "SFT trains on every assistant message, even in a prompt, or on only the last; without it, all but a prompt's",
     )
-    prompt_template: str | None = setting(None, "text in which {prompt} and each {column} are filled in")
-    system_prompt: str | None = setting(None, "a system message before every prompt")
-    chat_arg: tuple[str, ...] = setting((), "NAME=VALUE for the chat template, as enable_thinking=false; repeatable")
+    prompt_template: str | None = setting(
+        None, "text in which {prompt} and each {column} are filled in; or none", _text_or_none
+    )
+    system_prompt: str | None = setting(None, "a system message before every prompt; or none", _text_or_none)
+    chat_arg: tuple[str, ...] = setting(
+        (), "NAME=VALUE for the chat template, as enable_thinking=false; repeatable; or none", _texts_or_none
+    )
     raw: bool = setting(False, "use prompts as they are, with no chat template")
     trust_template: bool = setting(False, "go on even if the chat template drops part of a row, or frames it twice")
 

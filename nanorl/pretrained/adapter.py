@@ -1,7 +1,6 @@
 """LoRA adapters in the layout of Hugging Face's PEFT library, where q, k, v, gate and up are separate modules."""
 
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,8 @@ from nanorl.support.console import UserError, brief
 from nanorl.support.files import read_json, write_json, write_tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-NOTES = "nanorl.json"  # what PEFT's config has no place for
+NOTES = "nanorl.json"  # what the config of a model or an adapter has no place for
+BESIDE_ITS_BASE = "lora_adapter"  # verl saves the base model, with the adapter in this folder inside it
 
 _PREFIX = "base_model.model."
 _HEAD = "score.weight"
@@ -75,19 +75,16 @@ class Adapter:
             factors[name] = torch.cat([earlier_a, a]), torch.cat([earlier.scale * earlier_b, self.scale * b], dim=1)
         return Adapter(earlier.rank + self.rank, 1.0, factors, self.head)
 
-    def checksum(self, start: int) -> int:
-        tensors = [factor for pair in self.factors.values() for factor in pair]
-        checksum = zlib.crc32(repr(self.scale).encode(), start)
-        for tensor in tensors if self.head is None else [*tensors, self.head]:
-            checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
-        return checksum
-
-    def write(self, folder: Path, base: str, revision: str | None) -> None:
-        tensors = {} if self.head is None else {_HEAD: self.head}
+    def tensors(self) -> dict[str, Tensor]:
+        """By PEFT's names."""
+        tensors: dict[str, Tensor] = {}
         for name, (a, b) in self.factors.items():
             module = name.removesuffix(".weight")
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-        write_tensors(folder / WEIGHTS, {_PREFIX + name: tensor.clone() for name, tensor in tensors.items()})
+        return tensors if self.head is None else tensors | {_HEAD: self.head}
+
+    def write(self, folder: Path, base: str, revision: str | None) -> None:
+        write_tensors(folder / WEIGHTS, {_PREFIX + name: tensor.clone() for name, tensor in self.tensors().items()})
         alpha = float(f"{self.scale * self.rank:.12g}")
         config = {
             "peft_type": "LORA",
@@ -105,6 +102,10 @@ class Adapter:
         write_json(folder / CONFIG, config)
 
 
+def read_notes(folder: Path) -> dict[str, Any]:
+    return read_json(folder / NOTES) if (folder / NOTES).is_file() else {}
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """Whatever lora.py would compute differently is refused by name."""
     config = read_json(folder / CONFIG)
@@ -114,7 +115,9 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"the adapter in {folder} has {', '.join(unknown)}, which nanorl does not support. "
             "Merge it with PEFT's merge_and_unload(), save that model, and give --model its folder."
         )
-    kinds = {"r": int, "lora_alpha": int | float, "base_model_name_or_path": str}
+    kinds: dict[str, Any] = {"r": int, "lora_alpha": int | float}
+    if folder.name != BESIDE_ITS_BASE:
+        kinds["base_model_name_or_path"] = str
     for name, kind in kinds.items():
         if not (isinstance(config.get(name), kind) and config[name]):
             raise UserError(f"{folder / CONFIG} needs a proper {name}, and has {brief(config.get(name))}.")
@@ -132,6 +135,8 @@ def _is_supported(name: str, value: Any) -> bool:
 def read(folder: Path, config: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> Adapter:
     """`shapes` has the matrices of the base model's blocks, by their names. Every stored tensor must find its place."""
     tensors = {name.removeprefix(_PREFIX): tensor.float() for name, tensor in _read_tensors(folder).items()}
+    for name, tensor in tensors.items():
+        check_finite(tensor, name, folder)
     rank, head, factors = config["r"], tensors.pop(_HEAD, None), {}
     for name, (outputs, inputs) in shapes.items():
         module = name.removesuffix(".weight")
@@ -151,6 +156,14 @@ def read(folder: Path, config: Mapping[str, Any], shapes: Mapping[str, torch.Siz
         )
     scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return Adapter(rank, scale, factors, head)
+
+
+def check_finite(weight: Tensor, name: str, folder: Path) -> None:
+    if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():  # faster than testing each number
+        raise UserError(
+            f"{name} in {folder} holds a number that is not finite (NaN or infinity). The file is damaged, or its "
+            "training diverged. Copy it again, or use an earlier checkpoint."
+        )
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:

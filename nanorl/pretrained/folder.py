@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import re
 import shutil
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +16,26 @@ from torch import Tensor
 from nanorl.engine.placement import Weights, build
 from nanorl.model import Transformer
 from nanorl.pretrained import hub, layout
-from nanorl.pretrained.adapter import NOTES, Adapter
+from nanorl.pretrained.adapter import NOTES, Adapter, check_finite
 from nanorl.pretrained.chat import Chat
 from nanorl.support.console import UserError
-from nanorl.support.files import read_json, replacing, write_json, write_tensors
+from nanorl.support.files import digest, link, read_json, replacing, write_json, write_tensors
 
 SHARD_BYTES = 2 * 10**9
-_WRITTEN = ("model.safetensors", "model-0")  # how the names of our files of weights begin
+_WEIGHT_FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 
 
 class Pretrained:
-    def __init__(self, name: str | Path, may_score: bool = False) -> None:
-        """`name` is a hub name, a model folder or a run folder. With `may_score`, a reward model is accepted.
-
-        `open_model` also takes adapters and checkpoints.
-        """
+    def __init__(self, name: str | Path) -> None:
+        """The whole model in a folder, a run folder or on the hub. `open_model` takes all that --model does."""
         self.folder = hub.locate(str(name))
         self.adapter: Adapter | None = None  # it is merged into the folder's weights as they are read
         self.other_weights: Weights | None = None  # they take the place of the folder's
         self.tokenizer_folder = self.folder
+        self.settings: dict[str, Any] = {}  # how it is prompted and evaluated, which `save` writes to nanorl.json
         self._configure(read_json(self.folder / "config.json"))
-        if not may_score:
-            self.must_write_text(str(name))
         if self.arch.tied and self._has_own_head():  # as in transformers, the weights win over the config
             self._configure(self._config | {"tie_word_embeddings": False})
-
-    def must_write_text(self, name: str) -> None:
-        if self.arch.scalar_head:
-            raise UserError(f"{name} is a reward model, which cannot write text. Give it to --reward.")
 
     def _configure(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -80,6 +74,11 @@ class Pretrained:
         twin = copy.copy(self)
         twin.adapter = adapter.after(self.adapter) if self.adapter else adapter
         twin.tokenizer_folder = tokenizer_folder or self.tokenizer_folder
+        return twin
+
+    def with_settings(self, settings: dict[str, Any]) -> "Pretrained":
+        twin = copy.copy(self)
+        twin.settings = settings
         return twin
 
     def block_matrices(self) -> dict[str, torch.Size]:
@@ -146,19 +145,27 @@ class Pretrained:
                 f"the weights in {self.folder} do not fit its config.json: {name} has the shape "
                 f"{list(weight.shape)}, and should have {list(self.shapes[name])}."
             )
+        check_finite(weight, name, self.folder)
         return weight
 
-    def fingerprint(self) -> int:
-        """Cheap to compute, and changed by any training: a checksum of the last block's last matrix."""
-        fingerprint = self._base_fingerprint()
-        return self.adapter.checksum(fingerprint) if self.adapter else fingerprint
+    def fingerprint(self) -> str:
+        """A checksum of every tensor. It does not depend on where they lie, or on how they are split into files.
 
-    def _base_fingerprint(self) -> int:
-        """Without the adapter: merging it in would round differently on another machine."""
-        base = copy.copy(self)
-        base.adapter = None
-        weight = base.weight(f"blocks.{self.arch.layers - 1}.mlp.down.weight")
-        return zlib.crc32(weight.float().numpy().tobytes())
+        An adapter counts beside its base model: merging it in would round differently on another machine.
+        """
+        with ThreadPoolExecutor(4) as threads:  # CRC-32 runs at gigabytes a second, and outside Python's lock
+            checksums: list[Any] = list(threads.map(self._checksums_of, self.shapes))
+        if self.adapter:
+            tensors = sorted(self.adapter.tensors().items())
+            checksums += [f"{self.adapter.scale:.9g}", *((name, _crc32(tensor)) for name, tensor in tensors)]
+        return digest(checksums)
+
+    def _checksums_of(self, name: str) -> list[int]:
+        if self.other_weights:  # as `save` would store them
+            return [_crc32(part.float()) for part in layout.to_theirs(name, self.weight(name), self.arch).values()]
+        if self.adapter and self.adapter.head is not None and name == "head.weight":
+            return []
+        return [_crc32(self._read(theirs)) for theirs in layout.their_names(name, self.arch)]
 
     def save(self, folder: Path, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
         """Write this model with other weights. The default is float32, because bf16 rounds small updates away."""
@@ -167,7 +174,7 @@ class Pretrained:
             if dtype.itemsize * sum(self.shapes[n].numel() for n in shards[-1]) > SHARD_BYTES:
                 shards.append([])
             shards[-1].append(name)
-        with replacing(folder) as draft:
+        with replacing(folder, outdated=_WEIGHT_FILES) as draft:
             draft.mkdir(parents=True)
             weight_map: dict[str, str] = {}
             for number, names in enumerate(shards, 1):
@@ -186,28 +193,44 @@ class Pretrained:
             # Unless the config names their dtype, transformers rounds float32 weights as it loads them.
             dtype_name = str(dtype).removeprefix("torch.")
             write_json(draft / "config.json", self._config | {"dtype": dtype_name, "torch_dtype": dtype_name})
-            self._copy_other_files(folder, draft)
+            self._write_companions(draft, {})
 
     def save_adapter(self, folder: Path) -> None:
         assert self.adapter
-        notes: dict[str, Any] = {"base_fingerprint": self._base_fingerprint()}
+        notes: dict[str, Any] = {"base_fingerprint": Pretrained(self.folder).fingerprint()}
         if self.arch.scalar_head:
             notes["config"] = {"score_shift": self.arch.score_shift, "raw_text": self.raw}
             notes["config"]["sft_tokens"] = self.sft_tokens
         with replacing(folder) as draft:
             draft.mkdir(parents=True)
             self.adapter.write(draft, *hub.origin(self.folder))
-            write_json(draft / NOTES, notes)
-            self._copy_other_files(folder, draft)
+            self._write_companions(draft, notes)
 
-    def _copy_other_files(self, folder: Path, draft: Path) -> None:
-        for pattern in hub.COMPANIONS:
-            origin = self.folder if pattern == "generation_config.json" else self.tokenizer_folder
+    def keep(self, folder: Path) -> None:
+        """A copy that outlives the original. A whole model's weights are hard links, which take no space."""
+        if self.adapter:
+            self.save_adapter(folder)
+        elif self.other_weights:
+            self.save(folder, self.weight)
+        else:
+            with replacing(folder, outdated=_WEIGHT_FILES) as draft:
+                draft.mkdir(parents=True)
+                for path in self.folder.iterdir():
+                    if re.fullmatch(_WEIGHT_FILES, path.name):
+                        link(path, draft / path.name)
+                shutil.copyfile(self.folder / "config.json", draft / "config.json")
+                self._write_companions(draft, {})
+
+    def _write_companions(self, draft: Path, notes: dict[str, Any]) -> None:
+        sources = [(self.folder, pattern) for pattern in ("generation_config.json", *hub.VOCABULARIES)]
+        sources += [(self.tokenizer_folder, pattern) for pattern in (*hub.TOKENIZER_FILES, *hub.VOCABULARIES)]
+        for origin, pattern in sources:
             for source in origin.glob(pattern):
                 target = draft / source.relative_to(origin)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, target)
-        for added in folder.glob("*"):  # such as a README that the user has put beside an earlier export
-            if not added.name.startswith(_WRITTEN) and not (draft / added.name).exists():
-                keep = shutil.copytree if added.is_dir() else shutil.copyfile
-                keep(added, draft / added.name)
+        write_json(draft / NOTES, notes | {"settings": self.settings})
+
+
+def _crc32(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data)

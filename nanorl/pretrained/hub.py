@@ -7,23 +7,38 @@ from typing import Any
 
 from nanorl.pretrained import adapter
 from nanorl.pretrained.layout import architecture
+from nanorl.storage.run_folder import is_run
 from nanorl.support.console import UserError
-from nanorl.support.files import read_json
+from nanorl.support.files import read_json, surviving
 
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?"
-COMPANIONS = (  # the files that go with a model's config and weights
-    "generation_config.json",
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
+# nanorl reads only tokenizer.json. Other programs, such as llama.cpp, read the vocabulary from these.
+VOCABULARIES = (
+    "tokenizer.model*",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tekken.json",
+    "*.tiktoken",
+)
 _CONFIGS = ("config.json", adapter.CONFIG)  # a model's, or an adapter's
-_WEIGHTS = ["model*.safetensors*", adapter.WEIGHTS]
-_SMALL_FILES = [*_CONFIGS, adapter.NOTES, *COMPANIONS]
+_WEIGHTS = [
+    "model*.safetensors*",
+    adapter.WEIGHTS,
+    *(f"{adapter.BESIDE_ITS_BASE}/{file}" for file in (adapter.CONFIG, adapter.WEIGHTS)),
+    *VOCABULARIES,
+]
+_SMALL_FILES = [*_CONFIGS, adapter.NOTES, "generation_config.json", *TOKENIZER_FILES]
 
 
 def locate(name: str) -> Path:
     """`name` is a folder, a run folder, or a repository on the Hugging Face hub, with an optional @revision."""
-    path = Path(name).expanduser()
+    path = surviving(Path(name).expanduser())
     if path.is_file():
         raise UserError(f"{name} is a file. Give --model the folder that holds config.json and the weights.")
     if not path.is_dir():
@@ -32,14 +47,14 @@ def locate(name: str) -> Path:
         path = _download(name, _SMALL_FILES + _WEIGHTS)
     if not any((path / file).is_file() for file in _CONFIGS):
         raise UserError(f"{name} holds no config.json, so it is neither a model folder nor a run folder.")
-    if not (path / "config.json").is_file() or "format_version" not in read_json(path / "config.json"):
+    if not is_run(path):
         return path
-    if not (path / "model").is_dir():
+    if not surviving(path / "model").is_dir():
         raise UserError(
             f"the run in {name} has no model yet. Give --model one of its checkpoints, "
             f"or finish it: train.py --out {name} --resume"
         )
-    return path / "model"
+    return surviving(path / "model")
 
 
 def tokenizer_ahead(name: str) -> Path | None:
@@ -48,6 +63,17 @@ def tokenizer_ahead(name: str) -> Path | None:
         return None
     folder = _download(name, _SMALL_FILES)
     return folder if all((folder / file).is_file() for file in ("config.json", "tokenizer.json")) else None
+
+
+def notes_ahead(name: str) -> dict[str, Any]:
+    """The nanorl.json of a model or an adapter, without fetching any weights. Opening it reports any failure."""
+    folder = surviving(Path(name).expanduser())
+    if is_run(folder):
+        folder = surviving(folder / "model")
+    elif not folder.exists() and re.fullmatch(_HUB_NAME, name):
+        with suppress(UserError):
+            folder = _download(name, _SMALL_FILES)
+    return adapter.read_notes(folder)
 
 
 def origin(folder: Path) -> tuple[str, str | None]:

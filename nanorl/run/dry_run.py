@@ -79,8 +79,9 @@ def _show_settings(config: Config) -> None:
     chosen = {} if config.resume else given(config)
     objects = python_objects(values)
     shown = {name: value for name, value in values.items() if value != defaults[name] or name in chosen}
-    if shown.get("tools") == ():  # given from Python, in place of a task's tools
-        shown["tools"] = "none"
+    for name in ("prompt_template", "system_prompt", "chat_arg", "tools"):
+        if name in shown and not shown[name]:  # in place of what a task, a recipe or the model has
+            shown[name] = "none"
     say("settings: " + as_flags({name: shown[name] for name in shown if name not in (*objects, "dry_run")}))
     if objects:
         say(f"from Python, and so without a flag: {', '.join(objects)}")

@@ -42,11 +42,12 @@ def evaluate(plan: Plan, trainer: Trainer, out: Path) -> Evaluation:
 
 def score(algorithm: Algorithm, figures: dict[str, float]) -> float:
     """The one figure by which two evaluations are compared. Higher is better."""
+    name, sign = "eval/accuracy" if algorithm.source == "pairs" else "eval/reward", 1
     if algorithm.source == "demonstrations":
-        return -figures["eval/loss"]
-    if algorithm.teacher and "eval/reward" not in figures:
-        return -figures["eval/teacher_kl"]
-    return figures.get("eval/accuracy" if algorithm.source == "pairs" else "eval/reward", math.nan)
+        name, sign = "eval/loss", -1
+    elif algorithm.teacher and name not in figures:
+        name, sign = "eval/teacher_kl", -1
+    return math.nan if figures.get(name) is None else sign * figures[name]  # a log holds NaN as null
 
 
 def _answer_problems(plan: Plan, trainer: Trainer) -> Evaluation:

@@ -18,9 +18,10 @@ from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses import Algorithm
 from nanorl.pretrained import Pretrained
 from nanorl.run import tiny
-from nanorl.run.algorithms import load_algorithm
+from nanorl.run.algorithms import load_algorithm, unused_settings
 from nanorl.run.assembly import assemble, load_work
 from nanorl.run.policy import Policy
+from nanorl.run.prompting import announce, prompting_in
 from nanorl.support.console import UserError
 from nanorl.support.given import given
 from nanorl.support.settings import checked, defaults_of
@@ -88,7 +89,9 @@ def make_source(
     if algorithm.source == "pairs" and hp:  # as in Config
         max_answer_tokens = max_answer_tokens or given(hp).get("max_new_tokens")
     hp = algorithm.with_defaults(hp or Hyperparameters())
-    settings = TaskSettings(**checked(TaskSettings, task_settings))
+    inherited = policy.inheritance.prompting(dict.fromkeys(unused_settings(algo)) | task_settings)
+    announce("the policy", inherited)
+    settings = TaskSettings(**inherited, **checked(TaskSettings, task_settings))
     if data is None and load_maker(settings):
         problems = [FROM_A_SEED]
     else:
@@ -104,4 +107,5 @@ def make_source(
         max_answer_tokens=max_answer_tokens,
         micro_batch_tokens=hp.micro_batch_tokens,
     )
+    policy.saved_settings = prompting_in(vars(settings))
     return assembly.source(hp, seed)

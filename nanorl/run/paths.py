@@ -1,6 +1,6 @@
 """The paths among a run's settings. They are saved in full, so that the run can be resumed from any folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,13 @@ def paths_in(name: str, value: Any) -> list[str]:
 
     map_paths(name, value, note)
     return found
+
+
+def model_paths(settings: Mapping[str, Any]) -> dict[str, str]:
+    """By role: model, critic, teacher, reward-1, reward-2 ..."""
+    judges = [path for path in paths_in("reward", settings["reward"]) if not path.endswith(".py")]
+    paths = {name: settings[name] for name in _MODELS if settings[name]}
+    return paths | {f"reward-{number}": path for number, path in enumerate(judges, 1)}
 
 
 def with_full_paths(settings: dict[str, Any], base: Path) -> dict[str, Any]:

@@ -20,14 +20,18 @@ from nanorl.losses.sft import unit_advantages
 from nanorl.pretrained import Pretrained, open_model
 from nanorl.report import loggers
 from nanorl.run import hardware, memory, tiny
-from nanorl.run.algorithms import guarded, load_algorithm
+from nanorl.run.algorithms import guarded, load_algorithm, unused_settings
 from nanorl.run.assembly import Assembly, assemble, check_learnable_with_lora, load_work
-from nanorl.run.config import Config
+from nanorl.run.config import Config, values_of
+from nanorl.run.paths import map_paths, model_paths
+from nanorl.run.prompting import Inheritance, announce
+from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described
 from nanorl.run.teacher import check_before_download, check_same_ending, open_teacher
 from nanorl.storage import checkpoints, run_folder
 from nanorl.support.console import UserError, brief, say, speaks, warn
 from nanorl.support.given import given
+from nanorl.tasks import catalog
 from nanorl.tasks.loading import load_split, overlap, some_of
 from nanorl.tasks.reward_model import open_reward_model
 
@@ -43,6 +47,7 @@ class Plan(Assembly):
     critic: Pretrained | None
     teacher: Pretrained | None
     teacher_dtype: torch.dtype  # it may tolerate rounding less well than the student does
+    opened: dict[str, tuple[str, Pretrained]]  # a role, as in `model_paths` -> the name that was opened, and the model
     estimate: memory.Estimate
     overlap: int  # how many of the evaluated problems are also trained on
 
@@ -52,18 +57,21 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
     if config.out and not config.resume and speaks():
         run_folder.check_unused(Path(config.out))  # before a download, and again under the lock
     loggers.check(config.logger)
+    config, names = _with_inherited(config), _names_to_open(config)
     algorithm = guarded(load_algorithm(config.algo, config.loss_mean))
     split = load_split(config.task, config.data, config.eval_data, config, pairs=algorithm.source == "pairs")
     split = replace(split, held_out=some_of(split.held_out, config.eval_problems))
-    work = load_work(config, split, config.reward, algorithm)
+    judges = {path: names[role] for role, path in model_paths(values_of(config)).items() if role.startswith("reward")}
+    rewards = map_paths("reward", config.reward, lambda path: judges.get(path, path))
+    work = load_work(config, split, rewards, algorithm)
     work = replace(work, rewards=replace(work.rewards, max_steps=config.steps))
 
-    pretrained = _open_start(config, algorithm, stack)
+    pretrained = _open_start(config, names.get("model"), algorithm, stack)
     _warn_of_doubtful_settings(config, algorithm, pretrained)
-    critic = open_reward_model(config.critic, "--critic") if config.critic else None
+    critic = open_reward_model(names["critic"], "--critic") if config.critic else None
     if critic and critic.tokenizer.vocabulary() != pretrained.tokenizer.vocabulary():
         raise UserError("--critic reads the policy's tokens, so it needs the same tokenizer. Leave it out.")
-    teacher = open_teacher(config.teacher, pretrained.tokenizer) if config.teacher else None
+    teacher = open_teacher(names["teacher"], pretrained.tokenizer) if config.teacher else None
     if teacher and not config.resume:
         check_same_ending(teacher.tokenizer, pretrained.tokenizer)
 
@@ -88,6 +96,8 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
         check_learnable_with_lora(assembly)
     teacher_bytes = memory.parameter_count(teacher.arch) * teacher_dtype.itemsize if teacher else 0
     config, estimate = _fitted_to_memory(config, assembly, teacher_bytes)
+    models = {"model": pretrained, "critic": critic, "teacher": teacher}
+    models |= {f"reward-{number}": judge.source for number, judge in enumerate(work.rewards.models, 1)}
     plan = Plan(
         **vars(assembly),
         config=config,
@@ -95,6 +105,7 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
         critic=critic,
         teacher=teacher,
         teacher_dtype=teacher_dtype,
+        opened={role: (names[role], model) for role, model in models.items() if model and role in names},
         estimate=estimate,
         overlap=overlap(assembly.task.problems, assembly.held_out.problems) if split.is_the_users else 0,
     )
@@ -102,19 +113,37 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
     return plan
 
 
-def _open_start(config: Config, algorithm: Algorithm, stack: ExitStack) -> Pretrained:
-    """A checkpoint is soon removed by its run. So we copy it to start/, with any adapter merged in, and use that."""
-    out = Path(str(config.out))
-    saved = run_folder.saved_config(out) if config.resume else None
-    if not config.model:
+def _with_inherited(config: Config) -> Config:
+    """It goes on as its starting model was prompted, unless the task, a recipe or the user says otherwise."""
+    if config.resume or not config.model:
+        return config
+    recipe = read_recipe(Config, config.recipe, given(config)) if config.recipe else {}
+    settled = dict.fromkeys(unused_settings(config.algo)) | catalog.entry(config.task).defaults | recipe | given(config)
+    inherited = Inheritance.of(config.model).prompting(settled)
+    announce(config.model, inherited)
+    return replace(config, **inherited) if inherited else config
+
+
+def _names_to_open(config: Config) -> dict[str, str]:
+    """By role. A resumed run uses its own copy of a model, if it has one and the user names no other."""
+    names, out = model_paths(values_of(config)), Path(str(config.out))
+    if config.resume:
+        for role, path in model_paths(run_folder.saved_config(out)["settings"]).items():
+            if names.get(role) == path and run_folder.kept_copy(out, role).is_dir():
+                names[role] = str(run_folder.kept_copy(out, role).absolute())
+    return names
+
+
+def _open_start(config: Config, name: str | None, algorithm: Algorithm, stack: ExitStack) -> Pretrained:
+    """A checkpoint's adapter is merged in, so that its copy in start/ is a whole model."""
+    saved = run_folder.saved_config(Path(str(config.out))) if config.resume else None
+    if not name:
         model = tiny.create(Path(stack.enter_context(tempfile.TemporaryDirectory())), config.task)
-    elif saved and (out / "start").is_dir() and config.model == saved["settings"]["model"]:
-        model = Pretrained(out / "start", may_score=algorithm.scalar_head)
     else:
         if config.teacher and not saved:
-            check_before_download(config.teacher, config.model)
-        model = open_model(config.model, may_score=algorithm.scalar_head)
-        if checkpoints.is_checkpoint(Path(config.model)):
+            check_before_download(config.teacher, name)
+        model = open_model(name, may_score=algorithm.scalar_head)
+        if checkpoints.is_checkpoint(Path(name)):
             model = model.with_weights(model.weight)
     if saved:
         model.tokenizer = replace(model.tokenizer, today=datetime.fromisoformat(saved["began"]))

@@ -16,15 +16,19 @@ from nanorl.data.python_rows import as_row
 from nanorl.data.reader import as_problems, numbered
 from nanorl.data.settings import TaskSettings
 from nanorl.drawing import Sampling
+from nanorl.engine import parallel
 from nanorl.engine.placement import build, has_adapters, whole_weight
 from nanorl.learner import Learner
+from nanorl.lora import LoRA
 from nanorl.model import Transformer
 from nanorl.pretrained import Chat, Pretrained, open_model
+from nanorl.pretrained.adapter import Adapter
 from nanorl.rollouts import Episode
-from nanorl.run import hardware
+from nanorl.run import hardware, tiny
 from nanorl.run.assembly import Assembly, assemble, load_work
 from nanorl.run.hardware import Dtype
 from nanorl.run.models import with_scalar_head
+from nanorl.run.prompting import Inheritance
 from nanorl.support.clock import Clock
 from nanorl.support.console import UserError, brief
 from nanorl.support.settings import checked, path_text, setting, typed
@@ -50,10 +54,12 @@ class GenerateSettings(TaskSettings):
 class Policy:
     """A language model and its tokenizer. `nanorl.load` and `nanorl.tiny_model` make one."""
 
-    def __init__(self, pretrained: Pretrained, model: Transformer) -> None:
+    def __init__(self, pretrained: Pretrained, model: Transformer, inheritance: Inheritance | None = None) -> None:
         self.model = model
         self.tokenizer: Chat = pretrained.tokenizer
         self.pretrained = pretrained
+        self.inheritance = inheritance or Inheritance()
+        self.saved_settings = self.inheritance.settings  # `make_source` records here how the model is trained
         self._learner: Learner | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -72,10 +78,12 @@ class Policy:
         """One completion of each prompt, in order; with `samples=n`, n of each.
 
         A prompt is a string, a list of messages, or a row of data. The settings are sample.py's flags, such as
-        `temperature`, `max_new_tokens`, `seed`, `raw`, `system_prompt` and `tools`.
+        `temperature`, `max_new_tokens`, `seed`, `raw`, `system_prompt` and `tools`. By default, the model is
+        prompted as it was in its training.
         """
-        chosen = GenerateSettings(**checked(GenerateSettings, settings))
         rows = _prompt_rows(prompts)
+        inherited = self.inheritance.prompting(settings, columns={name for row in rows for name in row})
+        chosen = GenerateSettings(**inherited, **checked(GenerateSettings, settings))
         if not rows:
             return []
         problems = []
@@ -109,12 +117,28 @@ class Policy:
         return Learner(arch, weights, self.device, self.dtype, lr=lr, **adamw)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write a new folder in the Hugging Face layout, in float32. Adapters are merged in."""
+        """Write a new folder in the Hugging Face layout, in float32. Adapters are merged in, and are in adapter/."""
         path = Path(folder).expanduser()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"{path} exists already, and is not empty. Give a new folder.")
-        self.pretrained.save(path.resolve(), self._weight)
+        pretrained = self.pretrained.with_settings(self.saved_settings)
+        pretrained.save(path.resolve(), self._weight)
+        if self._learner and self._learner.lora and has_adapters(self.model):
+            self._save_adapter(pretrained, self._learner, self._learner.lora, path.resolve())
         return path
+
+    def _save_adapter(self, base: Pretrained, learner: Learner, lora: LoRA, folder: Path) -> None:
+        """Its base model goes to start/, unless the folder that was loaded still holds that, and is there to stay."""
+
+        def frozen(name: str) -> torch.Tensor:
+            return parallel.whole(self.model.get_parameter(name), self.dtype, self.device).cpu()
+
+        will_stay = not (self.inheritance.run or tiny.is_tiny(base))
+        if not (will_stay and all(torch.equal(frozen(name), base.weight(name).to(self.dtype)) for name in base.shapes)):
+            self.pretrained.save(folder / "start", frozen, self.dtype)
+            base = Pretrained(folder / "start").with_settings(base.settings)
+        trained = {name: parallel.whole(x, torch.float32, self.device).cpu() for name, x in learner.trained().items()}
+        base.with_adapter(Adapter.of(base.arch, lora, trained)).save_adapter(folder / "adapter")
 
     def _weight(self, name: str) -> torch.Tensor:
         """In bf16, the learner's master weights hold updates that the model's own have rounded away."""
@@ -127,13 +151,14 @@ class Policy:
 
 def load(model: str | os.PathLike[str], *, dtype: Dtype = "float32", device: str = "auto") -> Policy:
     """Whatever --model takes: a hub name, or the folder of a model, an adapter, a run or a checkpoint."""
-    pretrained = open_model(path_text("model", model))
+    model = path_text("model", model)
+    pretrained, inheritance = open_model(model), Inheritance.of(model)
     where = hardware.choose_device(str(device), pretrained.arch)
     name = typed("dtype", str(dtype).removeprefix("torch."), Dtype)
     # auto avoids float16 here, since a loop with a plain loss.backward() would lose its small gradients.
     precision = hardware.choose_dtype(name, pretrained, where, may_be_float16=False)
     with hardware.out_of_memory_says('Try dtype="bfloat16", or a smaller model.'):
-        return Policy(pretrained, pretrained.load(precision, where))
+        return Policy(pretrained, pretrained.load(precision, where), inheritance)
 
 
 def answers(model: Transformer, assembly: Assembly, settings: GenerateSettings) -> list[Episode]:

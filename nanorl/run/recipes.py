@@ -8,6 +8,7 @@ from nanorl.losses import Algorithm
 from nanorl.run.algorithms import is_built_in, load_algorithm, unused_settings
 from nanorl.run.paths import with_full_paths
 from nanorl.support.console import UserError, flag
+from nanorl.support.files import read_settings_file
 from nanorl.support.settings import checked_as_flags
 from nanorl.support.text import decode
 
@@ -23,12 +24,12 @@ def read_recipe(settings: Any, name: str, given: dict[str, Any]) -> dict[str, An
         raise UserError(f"there is no recipe {name}. Choose {names}, or give a .toml file.")
     try:
         return _values(settings, path, given)
-    except (OSError, ValueError, TypeError, UserError) as error:
+    except (OSError, ValueError, TypeError, RecursionError, UserError) as error:
         raise UserError(f"the recipe {name}: {error}") from None
 
 
 def _values(settings: Any, path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    table = tomllib.loads(decode(path.read_bytes(), path.name))
+    table = tomllib.loads(decode(read_settings_file(path), path.name))
     stages = table.pop("stages", {})
     if not isinstance(stages, dict) or not all(s in _STAGES and isinstance(stages[s], dict) for s in stages):
         raise UserError("its stages must be the tables [stages.sft], [stages.reward], [stages.rl] and [stages.dpo].")

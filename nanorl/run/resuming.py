@@ -1,81 +1,17 @@
 """What --resume checks before it changes anything: that this is the same run, and that no result is at stake."""
 
-import json
-import zlib
 from pathlib import Path
 from typing import Any
 
-from nanorl.data.problems import Problem, without_address
 from nanorl.data.python_rows import paths_of
 from nanorl.run.algorithms import files_of, load_algorithm
 from nanorl.run.config import Config, values_of
+from nanorl.run.identity import models_of
 from nanorl.run.paths import paths_in
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import described
 from nanorl.storage import checkpoints, run_folder, upgrade
 from nanorl.support.console import UserError, flag, warn
-from nanorl.support.files import checksum
-from nanorl.support.user_code import files_behind, source_files
-from nanorl.tasks import rewards
-
-_MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja")  # the weights are large, and have their fingerprint
-
-
-def fingerprints(plan: Plan) -> dict[str, Any]:
-    """Of what may never change within a run."""
-    found = {
-        "data": _data_fingerprint(plan.task.problems + plan.held_out.problems),
-        "model": plan.config.model and plan.pretrained.fingerprint(),
-    }
-    judges = plan.task.rewards.models
-    if judges:
-        found["reward model"] = sum(judge.source.fingerprint() for judge in judges)
-    if plan.teacher:
-        found["teacher"] = plan.teacher.fingerprint()
-    return found
-
-
-def _data_fingerprint(problems: list[Problem]) -> int:
-    """Of the rows as they were parsed and split. A change to either can block the resume of a stored run."""
-    rows = [(p.prompt, p.answer, p.demonstration, p.columns, *filter(None, [p.rejected])) for p in problems]
-    try:
-        text = json.dumps(rows, sort_keys=True, default=without_address)
-    except TypeError:  # a cell from Python is a dict with keys that JSON cannot hold or sort
-        text = without_address(rows)
-    return zlib.crc32(text.encode(errors="replace"))
-
-
-def checksums(plan: Plan) -> dict[str, Any]:
-    """Of the user's code, recipe and models, by path. They tell a file that has moved from one that differs."""
-    config = plan.config
-    files = _code_files(config) + paths_in("recipe", config.recipe)
-    found: dict[str, Any] = {file: checksum(Path(file)) for file in files if Path(file).is_file()}
-    models = {config.model: plan.pretrained, config.critic: plan.critic, config.teacher: plan.teacher}
-    for judge in plan.task.rewards.models:
-        models[judge.name] = judge.source
-    for name, model in models.items():
-        if name and model and not model.other_weights:  # a checkpoint has no such files of its own
-            folders = model.folder, model.tokenizer_folder  # an adapter may bring its own tokenizer
-            paths = [path for folder in folders for kind in _MODEL_FILES for path in folder.glob(kind)]
-            found[name] = {path.name: checksum(path) for path in paths}
-    return found
-
-
-def _code_files(config: Config) -> list[str]:
-    sources = paths_in("algo", described(config.algo))  # files and modules
-    functions = []
-    for reward in config.reward:
-        if isinstance(reward, str):
-            source, function, _ = rewards.parse(reward)
-            sources.append(source if function else "")
-        else:
-            functions.append(reward[0])
-    for tool in filter(None, [*config.tools, config.env]):
-        if isinstance(tool, str):
-            sources.append(tool.rpartition(":")[0])
-        else:
-            functions.append(tool)
-    return source_files(functions) + [file for source in sources if source for file in files_behind(source)]
 
 
 def check_same_run(plan: Plan, saved: dict[str, Any], now: dict[str, Any]) -> None:
@@ -85,6 +21,8 @@ def check_same_run(plan: Plan, saved: dict[str, Any], now: dict[str, Any]) -> No
     changes = upgrade.changes(saved, plan.algorithm.source, plan.task.rewards.checks_answers)
     for name, fingerprint in saved["fingerprints"].items():
         if fingerprint == now["fingerprints"][name]:
+            continue
+        if name != "data" and upgrade.has_old_fingerprint(models_of(plan)[name], fingerprint):
             continue
         if name == "data" and upgrade.reads_same_files_differently(saved, data_paths):
             changes.insert(0, "Other rows of the data are kept or skipped, so the order of the prompts changes.")
@@ -112,6 +50,9 @@ def check_same_run(plan: Plan, saved: dict[str, Any], now: dict[str, Any]) -> No
             used = "its saved settings" if path == config.recipe else "the new version"
             file = _changed(path, checksums_then[path], digest)
             warn(f"{file} has changed since this run last used it. The run goes on with {used}.")
+    for name, value in saved["bound_values"].items():
+        if value not in (None, now["bound_values"].get(name, value)):
+            warn(f"{name} has changed since this run last used it. The run goes on with the new value.")
     if changes:  # only this once, since config.json now gets today's version
         warn("\n  ".join(["an older nanorl began this run. Its settings stay, but from here on:", *changes]))
 
@@ -139,9 +80,7 @@ def starting_point(config: Config, out: Path) -> Path | None:
             f"no checkpoint in {folder} is whole, so --resume would have to start again over this run's results. "
             f"Restore a checkpoint, or start a new run with another --out{instead}."
         )
-    has_sampled = any("length" in row for row in run_folder.read_log(out / "metrics.jsonl"))
-    if has_sampled and load_algorithm(config.algo).source != "samples":
-        raise UserError('this run has learned from its own samples. To go on, give its Algorithm source="samples".')
+    upgrade.check_source(run_folder.read_log(out / "metrics.jsonl"), load_algorithm(config.algo).source)
     saved_step = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
     reached = max(saved_step, run_folder.model_step(out))
     if reached > config.steps:

@@ -20,6 +20,7 @@ from nanorl.run.algorithms import own_parts
 from nanorl.run.config import Config
 from nanorl.run.display import Display
 from nanorl.run.plan import make_plan
+from nanorl.run.prompting import carried_by
 from nanorl.run.saving import Checkpointing, State, diverged
 from nanorl.storage import run_folder
 from nanorl.support import signals
@@ -114,6 +115,8 @@ class Run(Checkpointing):
         if config.keep_best:
             self._keep_if_best(figures)
         self._write_logs()
+        if not self._is_over():  # the end of the run writes it anyway
+            parallel.on_first_rank(self._write_page)
 
     def save(self) -> None:
         """Write a checkpoint. A step without an update gets none: it could only displace a better one."""
@@ -139,7 +142,6 @@ class Run(Checkpointing):
         with ExitStack() as stack:
             plan = make_plan(config, stack)
             out, checkpoint, start = starting.begin(plan, stack)
-            start_fingerprint = start.fingerprint()
             self._open(plan, models.make_trainer(plan, start), out, checkpoint)
             self._display = Display(plan.config, self._state.step, out, plan.overlap)
 
@@ -151,19 +153,21 @@ class Run(Checkpointing):
                 yield
                 self.evaluate()
                 self._save()
-            self._export(start, start_fingerprint)
+            self._export(start)
             models.let_go_of_shards(self.trainer)
 
-    def _export(self, start: Pretrained, start_fingerprint: int) -> None:
-        if self.config.lora_rank and parallel.on_first_rank(start.fingerprint) != start_fingerprint:
+    def _export(self, start: Pretrained) -> None:
+        record = run_folder.saved_config(self.folder)
+        fingerprint = record["fingerprints"]["model"]  # the tiny model has none
+        if self.config.lora_rank and fingerprint and parallel.on_first_rank(start.fingerprint) != fingerprint:
             raise TrainingStopped(
                 f"{start.folder} has changed during this run, so the adapters cannot be merged into it. "
                 "They are saved in the checkpoint. Put that model back, then go on with --resume."
             )
-        models.export(self._plan, self.trainer.policy, start, self.folder)
+        models.export(self._plan, self.trainer.policy, start.with_settings(carried_by(record)), self.folder)
         parallel.on_first_rank(lambda: run_folder.add_to_config(self.folder, model_step=self._state.step))
         parallel.on_first_rank(self._draw)
-        self._display.finish(self.out, self._best().get("step"))
+        self._display.finish(self.out, self._best_step())
 
     def _metrics(self, batch: Rollouts, updates: list[list[Update]]) -> dict[str, Any]:
         plan, trainer, episodes = self._plan, self.trainer, self.source.episodes

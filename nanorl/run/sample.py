@@ -20,22 +20,26 @@ from nanorl.run import hardware
 from nanorl.run.assembly import Assembly, Work, assemble, load_work
 from nanorl.run.display import describe, describe_size, turn_by_turn
 from nanorl.run.hardware import Dtype
+from nanorl.run.measure import default_measure, run_on_same_problems
 from nanorl.run.policy import GenerateSettings, answers
+from nanorl.run.prompting import PROMPTING, Inheritance, announce
 from nanorl.storage import run_folder
 from nanorl.support.clock import Clock
-from nanorl.support.console import UserError, note, printable
-from nanorl.support.settings import path_text, setting
+from nanorl.support.console import TrainingStopped, UserError, note, printable
+from nanorl.support.given import RemembersGiven, given
+from nanorl.support.settings import checked_as_flags, defaults_of, path_text, setting
 from nanorl.tasks import catalog
 from nanorl.tasks.evaluation import summarise
 from nanorl.tasks.loading import load_split, some_of
 from nanorl.tasks.rewards import reward_specs
 from nanorl.tools.functions import tool_class
 
+_ANNOUNCED = (*PROMPTING, "temperature", "max_new_tokens", "samples", "eval_problems", "seed", "reward", "env")
 _SEEDS, _SHOWN = 100, 3  # without --eval-problems: an environment's problems, and the episodes that are printed
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleConfig(GenerateSettings):
+class SampleConfig(GenerateSettings, RemembersGiven):
     """Continue a prompt, or with --task, --data or --env, evaluate a model."""
 
     prompt: str | None = setting(None, "the text to answer")
@@ -91,6 +95,9 @@ def _load(
 
 
 def _continue(config: SampleConfig, name: str, text: str) -> None:
+    inherited = Inheritance.of(name).prompting(given(config), columns={"prompt"})
+    announce(name, inherited)
+    config = replace(config, **inherited)
     # Python passes on the bytes that the locale could not decode as lone surrogates.
     problem = restyled(Problem(text.encode(errors="surrogateescape").decode(errors="replace")), config)
     work = load_work(config, Split([problem], []), config.reward or None)
@@ -142,22 +149,32 @@ class _Streamer:
 
 
 def _evaluate(config: SampleConfig, name: str) -> None:
+    chosen, usual, inheritance = given(config), defaults_of(SampleConfig), Inheritance.of(name)
+    run = run_on_same_problems(inheritance, chosen)
+    defaults = checked_as_flags(SampleConfig, default_measure(inheritance, run, chosen))
+    announce(name, {key: value for key, value in defaults.items() if key in _ANNOUNCED and value != usual[key]})
+    config = replace(config, **defaults)
     catalog.check_has_reward(config.task, bool(config.reward))
-    defaults: dict[str, Any] = {"max_new_tokens": 256, "max_prompt_tokens": math.inf} | catalog.entry(
-        config.task
-    ).defaults
-    config = replace(config, tools=config.tools or defaults.get("tools", ()), env=config.env or defaults.get("env"))
-    problems = load_split(config.task, config.data, None, config, hold_out=False).held_out
+    was_split = bool(run and config.data and not run["eval_data"]) and "eval_problems" not in chosen
+    if was_split:
+        note("the run trained on this data, so only its held-out rows count. --eval-problems N takes N of all rows.")
+    problems = load_split(config.task, config.data, None, config, hold_out=was_split).held_out
     count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))
-    work = load_work(config, Split(some_of(problems, count, with_copies=True), []), config.reward)
-    limit = config.max_prompt_tokens or defaults["max_prompt_tokens"]
-    model, assembly = _load(config, name, work, config.sampling(defaults["max_new_tokens"]), limit)
+    problems = some_of(problems, count, with_copies="eval_problems" in chosen)  # a run counts rows
+    work = load_work(config, Split(problems, []), config.reward)
+    model, assembly = _load(config, name, work, config.sampling(256), config.max_prompt_tokens or math.inf)
     out, task = _claim(config.out), assembly.task
     episodes = play_and_score(model, task, task.groups(config.seed), config.samples, assembly.sampling, 0, Clock())
     task.charge_cut_off(episodes)
-    run_folder.append(out, sample_rows(episodes, 0, "eval"))
+    _print_figures(config, episodes, show_all="eval_problems" in chosen)
+    try:
+        run_folder.append(out, sample_rows(episodes, 0, "eval"))
+    except OSError as error:
+        raise TrainingStopped(f"cannot write the completions to {out}: {error.strerror}. Make room there.") from None
     note(f"the completions are in {out}")
 
+
+def _print_figures(config: SampleConfig, episodes: list[Episode], show_all: bool) -> None:
     figures = summarise(episodes)
     by_check = check_is_a_reward(config.reward)
     if config.json:
@@ -166,7 +183,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
         print(json.dumps(figures))
         return
     if config.env:
-        for episode in episodes if config.eval_problems else episodes[:_SHOWN]:
+        for episode in episodes if show_all else episodes[:_SHOWN]:
             print(turn_by_turn(episode) + "\n")
     print(f"{describe_size(episodes)}: {describe(figures, by_check=by_check)}")
     if not by_check:
@@ -183,9 +200,9 @@ def _print_at_k(figures: dict[str, float], kind: str, form: str, label: str = ""
         print(label + ", ".join(f"{name} {figures[name]:{form}}{uncertainty(figures, name)}" for name in names))
 
 
-def _claim(given: str | None) -> Path:
+def _claim(name: str | None) -> Path:
     """Before the sampling, so that none of it is lost to a bad path."""
-    path = Path(given).expanduser() if given else run_folder.fresh("eval") / "samples.jsonl"
+    path = Path(name).expanduser() if name else run_folder.fresh("eval") / "samples.jsonl"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or (path.is_file() and path.stat().st_size):

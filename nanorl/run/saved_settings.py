@@ -4,6 +4,7 @@ A Python object is not stored, since nothing in a run folder may need pickle. It
 place, and a resume must pass an object with the same description.
 """
 
+import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import Any
 
 from nanorl.data.python_rows import PythonRows
 from nanorl.losses import Algorithm
-from nanorl.run.paths import map_paths, paths_in
+from nanorl.run.paths import map_paths, model_paths, paths_in
 from nanorl.run.recipes import read_recipe
-from nanorl.storage.run_folder import FREE_ON_RESUME, saved_config
+from nanorl.storage.run_folder import FREE_ON_RESUME, kept_copy, saved_config
 from nanorl.support.console import UserError, brief, flag
 from nanorl.support.settings import as_items, checked_as_flags, declared_settings
 from nanorl.support.user_code import name_of
@@ -69,6 +70,9 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
             saved[name] = tuple(value) if isinstance(value, list) else value
         else:
             saved |= checked_as_flags(settings, {name: value})
+    kept = [path for role, path in model_paths(saved).items() if kept_copy(Path(given["out"]), role).is_dir()]
+    if kept:  # the original may be gone, and then its path has not been completed
+        given = given | {name: saved[name] for name in given if _is_same_in_full(given[name], saved[name])}
     if "set" in given:
         given = given | {"set": declared_settings(saved["set"], given["set"])}
 
@@ -83,16 +87,23 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
         for name, value in read_recipe(settings, given["recipe"], chosen).items():
             if name not in chosen and _same_but_for_paths(name, value, saved[name]):
                 saved[name] = value
-    copied = ["model"] if Path(given["out"], "start").is_dir() else []
-    _check_paths_exist({name: value for name, value in saved.items() if name not in (*given, *copied)})
+    _check_paths_exist({name: value for name, value in saved.items() if name not in given}, kept)
     return saved | given, chosen
 
 
-def _check_paths_exist(saved: dict[str, Any]) -> None:
+def _is_same_in_full(value: Any, saved: Any) -> bool:
+    ours, theirs = as_items(value), as_items(saved)
+    if len(ours) != len(theirs) or not all(isinstance(item, str) for item in ours):
+        return False
+    return all(b in (a, os.path.realpath(a)) for a, b in zip(ours, theirs, strict=True))
+
+
+def _check_paths_exist(saved: dict[str, Any], kept: list[str]) -> None:
     gone = []
     for name, value in saved.items():
         for path in map(Path, paths_in(name, value)):
-            if name != "recipe" and path.is_absolute() and not path.exists():  # a hub name is not absolute
+            is_needed = name != "recipe" and str(path) not in kept
+            if is_needed and path.is_absolute() and not path.exists():  # a hub name is not absolute
                 gone.append(f"{flag(name)} {path}")
     if gone:
         lines = "\n  ".join(gone)

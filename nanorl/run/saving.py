@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from nanorl.engine import parallel
 from nanorl.loop import Trainer
 from nanorl.report import curves, logs, page
-from nanorl.run import held_out, models, trainer_state
+from nanorl.run import held_out, identity, models, trainer_state
 from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
 from nanorl.run.plan import Plan
@@ -54,6 +54,7 @@ class Checkpointing:
         parallel.on_first_rank(lambda: run_folder.rewind_logs(out, last_logged))
 
     def _save(self) -> None:
+        parallel.on_first_rank(lambda: identity.add_what_running_shows(self.config, self.folder))
         if self._state.step == self._saved_step:
             return
         for role, learner in reversed(self.trainer.learners.items()):  # the critic first: it would ruin the policy too
@@ -83,11 +84,22 @@ class Checkpointing:
         if checkpoint:
             self._load(checkpoint)
         step = self._state.step
-        damaged = [folder for number, folder in checkpoints.saved(self.folder / "checkpoints") if number > step]
-        parallel.on_first_rank(lambda: run_folder.set_aside(self.folder, step, damaged))
+        parallel.on_first_rank(lambda: run_folder.set_aside(self.folder, step, self._unusable_checkpoints(step)))
         say(f"resuming from step {step}" + ("" if checkpoint else ": no checkpoint had been saved"))
-        if step and self.config.keep_best and not self._best():
-            warn("this run has kept no best weights so far, so --keep-best compares only the evaluations from now on.")
+        if self.config.keep_best and not parallel.on_first_rank(self._best):
+            if step:
+                warn(f"this run has no best weights, so --keep-best compares only the evaluations from step {step} on.")
+            for row in run_folder.read_log(self.folder / "metrics.jsonl"):
+                if row["step"] == step and "eval/problems" in row:
+                    self._keep_if_best(row)
+
+    def _unusable_checkpoints(self, step: int) -> list[Path]:
+        """Those that a run which goes on from `step` must not take for its own."""
+        unusable = [folder for number, folder in checkpoints.saved(self.folder / "checkpoints") if number > step]
+        best = self.folder / "checkpoints" / "best"
+        if best.is_dir() and (checkpoints.damage(best) or self._best()["step"] > step):
+            unusable.append(best)
+        return unusable
 
     def _load(self, checkpoint: Path) -> None:
         parallel.gather(lambda: checkpoints.load(checkpoint, trainer_state.tensors(self.trainer)))
@@ -97,10 +109,21 @@ class Checkpointing:
         self._saved_step = self._state.step
         self.source.cursor, self.source.steps = self._state.cursor, self._state.source_steps
 
+    def _best_step(self) -> int | None:
+        """That of checkpoints/best, if no evaluation in the log was better."""
+        best = self._best()
+        for row in run_folder.read_log(self.folder / "metrics.jsonl") if best else ():
+            if "eval/problems" in row and held_out.score(self._plan.algorithm, row) > best["score"]:
+                say(f"checkpoints/best holds step {best['step']}. Step {row['step']} scored higher, but was not kept.")
+                return None
+        return best.get("step")
+
+    def _write_page(self) -> None:
+        page.Page([logs.read(self.folder)]).save(self.folder / "report.html")
+
     def _draw(self) -> None:
-        log = logs.read(self.folder)
-        curves.draw([log], self.folder / "curves.png")
-        page.Page([log]).save(self.folder / "report.html")
+        curves.draw([logs.read(self.folder)], self.folder / "curves.png")
+        self._write_page()
 
     @contextmanager
     def _saving_on_a_stop(self) -> Iterator[None]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nanorl.engine import parallel
-from nanorl.pretrained import Pretrained
-from nanorl.run import hardware, resuming, tiny
+from nanorl.pretrained import Pretrained, open_model
+from nanorl.run import hardware, identity, prompting, resuming, tiny
 from nanorl.run.algorithms import files_of
 from nanorl.run.config import Config, values_of
 from nanorl.run.plan import Plan
@@ -34,16 +34,23 @@ def begin(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None, Pretrained]:
     out, checkpoint = parallel.on_first_rank(lambda: _claim(plan, stack))
     if not all(parallel.gather((out / "config.json").is_file)):
         raise UserError(f"not every machine sees {out}. Give --out a folder on a disk that they share.")
-    start = plan.pretrained
+    parallel.on_first_rank(lambda: _keep_models(plan, out))
     if not plan.config.model:
         parallel.on_first_rank(lambda: _warm_up(plan, out / "start"))
-        start = Pretrained(out / "start")
-    elif start.other_weights:  # a checkpoint
-        parallel.on_first_rank(lambda: plan.pretrained.save(out / "start", plan.pretrained.weight))
-        start = Pretrained(out / "start", may_score=True)
+    kept = run_folder.kept_copy(out.absolute(), "model")
+    is_copied_now = not plan.config.model or run_folder.run_of(Path(plan.opened["model"][0]))
+    start = open_model(str(kept), may_score=True) if is_copied_now else plan.pretrained
     others = [plan.teacher] if plan.teacher and plan.teacher_dtype == plan.dtype else []
     stack.enter_context(hardware.tf32_if_tolerated(start, plan.device, plan.dtype, *others))
     return out, checkpoint, start
+
+
+def _keep_models(plan: Plan, out: Path) -> None:
+    """Another run replaces its model and removes its checkpoints as it goes on, and this run must still resume."""
+    for role, (name, model) in plan.opened.items():
+        if run_folder.run_of(Path(name)):
+            folder = out / "start" if role == "model" and not model.adapter else out / "inputs" / role
+            model.with_settings(prompting.Inheritance.of(name).settings).keep(folder)
 
 
 @contextmanager
@@ -70,7 +77,9 @@ def _claim(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None]:
     if config.resume:
         saved = run_folder.saved_config(out)
         checkpoint = resuming.starting_point(config, out)
+        record["checksums"] |= identity.file_checksums(path for path in saved["checksums"] if path.endswith(".py"))
         resuming.check_same_run(plan, saved, record)
+        record["bound_values"] |= {name: None for name, value in saved["bound_values"].items() if value is None}
         record["checksums"] = saved["checksums"] | record["checksums"]  # a recipe may be out of reach
         record["model_step"] = run_folder.model_step(out)
         record["start_checksum"] = saved.get("start_checksum")
@@ -78,6 +87,7 @@ def _claim(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None]:
         run_folder.check_unused(out)
     write_json(out / "config.json", record)
     _keep_source(config, out)
+    prompting.remember_own_code(out, record["settings"])
     return out, checkpoint
 
 
@@ -89,8 +99,9 @@ def _record_of(plan: Plan) -> dict[str, Any]:
     return {
         "format_version": run_folder.FORMAT_VERSION,
         "versions": versions,
-        "fingerprints": resuming.fingerprints(plan),
-        "checksums": resuming.checksums(plan),
+        "fingerprints": identity.fingerprints(plan),
+        "checksums": identity.checksums(plan),
+        "bound_values": identity.bound_values(plan.config),
         "began": plan.pretrained.tokenizer.today.isoformat(timespec="seconds"),
         "settings": {name: described(value) for name, value in values.items()},
         "given": sorted(given(plan.config).keys() - {"resume"}),
@@ -131,6 +142,7 @@ def _warm_up(plan: Plan, start: Path) -> None:
         examples = []
     else:
         examples = tiny.demonstrations(plan.task.problems, rules.chat, rules.toolbox)
-    steps = tiny.warm_up(plan.pretrained, examples, config.start_accuracy, config.seed, start, config.start_steps)
+    blank = plan.pretrained.with_settings(prompting.prompting_in(values_of(config)))
+    steps = tiny.warm_up(blank, examples, config.start_accuracy, config.seed, start, config.start_steps)
     run_folder.add_to_config(start.parent, start_checksum=checksum(weights))
     say(f"warmed up by {steps} steps of SFT")

@@ -6,8 +6,6 @@ checksums show whether it still is.
 """
 
 import functools
-import hashlib
-import json
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -21,7 +19,7 @@ from torch import Tensor
 from nanorl.engine import parallel
 from nanorl.storage import upgrade
 from nanorl.support.console import UserError, warn
-from nanorl.support.files import checksum, read_json, remove, replacing, write_json, write_tensors
+from nanorl.support.files import checksum, digest, read_json, remove, replacing, write_json, write_tensors
 
 
 def save(checkpoints: Path, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], keep: int) -> None:
@@ -45,13 +43,13 @@ def write(folder: Path, tensors: Mapping[str, Tensor], state: dict[str, Any]) ->
     with ExitStack() as writing:  # only the first rank's has anything in it
 
         def begin() -> Path:
-            draft = writing.enter_context(replacing(folder))
+            draft = writing.enter_context(replacing(folder, outdated=r"rank-\d+\.safetensors"))
             draft.mkdir(parents=True)
             return draft
 
         def finish() -> None:
             sizes = {name: size for name, size, _ in written}
-            checksums = {name: digest for name, _, digest in written} | {"state": _checksum_of_state(state)}
+            checksums = {name: sha256 for name, _, sha256 in written} | {"state": digest(state)}
             write_json(draft / "manifest.json", {"files": sizes, "sha256": checksums, "state": state})
             writing.close()  # the folder now gets its name
 
@@ -65,10 +63,6 @@ def _write_my_pieces(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[str, 
     path = folder / f"rank-{parallel.rank()}.safetensors"
     write_tensors(path, {name: parallel.piece(tensor) for name, tensor in tensors.items()})
     return path.name, path.stat().st_size, checksum(path)
-
-
-def _checksum_of_state(state: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
 def saved(checkpoints: Path) -> list[tuple[int, Path]]:
@@ -88,7 +82,7 @@ def damage(folder: Path) -> str | None:
         sizes, state, checksums = dict(manifest["files"]), dict(manifest["state"]), dict(manifest.get("sha256", {}))
     except (UserError, KeyError, TypeError, ValueError):
         return "its manifest.json is missing or unreadable"
-    if checksums and checksums.get("state") != _checksum_of_state(state):
+    if checksums and checksums.get("state") != digest(state):
         return "the state in its manifest.json does not match its checksum"
     for name, size in sizes.items():
         path = folder / name

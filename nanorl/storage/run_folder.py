@@ -14,12 +14,12 @@ import filelock
 
 from nanorl.storage import upgrade
 from nanorl.support.console import UserError, warn
-from nanorl.support.files import flush, read_json, replacing, write_json
+from nanorl.support.files import flush, read_json, recover, replacing, write_json
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _REPORTS = ("curves.png", "calibration.png", "report.html")
-_CONTENTS = ("config.json", *LOGS, *_REPORTS, "checkpoints", "model", "adapter", "start")
+_CONTENTS = ("config.json", *LOGS, *_REPORTS, "checkpoints", "model", "adapter", "start", "inputs")
 # --resume lets these change. They alter how a run is computed or watched, not what it learns.
 FREE_ON_RESUME = (
     *("steps", "token_budget", "out", "resume", "dry_run"),
@@ -33,10 +33,30 @@ FREE_ON_RESUME = (
 )
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and "format_version" in read_json(folder / "config.json")
+
+
+def run_of(model: Path) -> Path | None:
+    """The run that has trained this model, if `model` is its folder, its model/, its adapter/ or a checkpoint."""
+    model = model.expanduser().resolve()
+    if model.parent.name == "checkpoints":
+        run = model.parent.parent
+    else:
+        run = model.parent if model.name in ("model", "adapter") and is_run(model.parent) else model
+    return run if is_run(run) else None
+
+
+def kept_copy(folder: Path, role: str) -> Path:
+    """Where a run keeps a model that it uses. It starts from start/, unless it starts from an adapter."""
+    is_start = role == "model" and not (folder / "inputs" / role).is_dir()
+    return folder / "start" if is_start else folder / "inputs" / role
+
+
 def saved_config(folder: Path) -> dict[str, Any]:
-    saved = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    if "format_version" not in saved:
+    if not is_run(folder):
         raise UserError(f"{folder} holds no run to resume. Check --out, or leave out --resume to start one.")
+    saved = read_json(folder / "config.json")
     if saved["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{folder} was written by a newer nanorl (format {saved['format_version']}). Upgrade to open it."
@@ -84,6 +104,8 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with held:
+        for name in ("model", "adapter", "checkpoints/best"):
+            recover(folder / name)
         yield
 
 
@@ -145,10 +167,10 @@ def add_to_config(folder: Path, **values: Any) -> None:
     write_json(folder / "config.json", saved_config(folder) | values)
 
 
-def set_aside(folder: Path, step: int, later_checkpoints: list[Path]) -> None:
+def set_aside(folder: Path, step: int, unusable_checkpoints: list[Path]) -> None:
     """The run goes back to `step`. Keep all that it made after that, which it would otherwise write over."""
     later_rows = {name: [row for row in read_log(folder / name) if row["step"] > step] for name in LOGS}
-    later_folders = list(later_checkpoints)
+    later_folders = list(unusable_checkpoints)
     if model_step(folder) > step:
         later_folders += [folder / name for name in ("model", "adapter") if (folder / name).is_dir()]
     if not later_folders and not any(later_rows.values()):
@@ -163,8 +185,8 @@ def set_aside(folder: Path, step: int, later_checkpoints: list[Path]) -> None:
     flush_logs(place)
     for path in later_folders:
         path.rename(place / path.name)
-    kept = ", ".join(["the logs' lines", *(f"{path.name}/" for path in later_folders)])
-    warn(f"the run goes back to step {step}. What came after that is kept in {place}: {kept}")
+    kept = ["the logs' lines"] * any(later_rows.values()) + [f"{path.name}/" for path in later_folders]
+    warn(f"the run goes on from step {step}. What came later or is damaged is kept in {place}: {', '.join(kept)}")
 
 
 def rewind_logs(folder: Path, last_step: int) -> None:

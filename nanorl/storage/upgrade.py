@@ -3,13 +3,16 @@
 Nothing is rewritten on disk: these functions are applied as the files are read.
 """
 
-from collections.abc import Iterable
+import copy
+import zlib
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from nanorl.support.console import UserError
 from nanorl.support.settings import as_items
 
 # Each setting that a release lacked, with the value under which its runs go on as they began. That is not always
@@ -50,7 +53,7 @@ def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> 
     """config.json. `logged_steps` are those of metrics.jsonl, if the run has a model/."""
     settings = saved["settings"]
     added: dict[str, Any] = {"checksums": {}, "given": None, "python_objects": [], "raw_text": None}
-    added["sft_tokens"] = False
+    added |= {"sft_tokens": False, "bound_values": {}}
     if logged_steps is not None and "model_step" not in saved:
         added["model_step"] = max(logged_steps, default=settings["steps"])
     missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}
@@ -88,6 +91,29 @@ def reads_same_files_differently(saved: dict[str, Any], paths: list[str]) -> boo
         return False
     files = [file for path in map(Path, paths) for file in (path, *path.rglob("*"))]
     return all(file.stat().st_mtime < began + 1 for file in files)  # `began` is in whole seconds
+
+
+def has_old_fingerprint(models: Sequence[Any], saved: int | str) -> bool:
+    """A fingerprint that is a number covers only the last matrix of each `Pretrained` model, and its adapter."""
+    if not isinstance(saved, int):
+        return False
+    total = 0
+    for model in models:
+        base = copy.copy(model)
+        base.adapter = None
+        checksum = zlib.crc32(base.weight(f"blocks.{base.arch.layers - 1}.mlp.down.weight").float().numpy().tobytes())
+        if model.adapter:
+            checksum = zlib.crc32(repr(model.adapter.scale).encode(), checksum)
+            for tensor in model.adapter.tensors().values():
+                checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+        total += checksum
+    return total == saved
+
+
+def check_source(logged: Iterable[dict[str, Any]], source: str) -> None:
+    """An Algorithm that is built from SFT's has SFT's source, which 0.1.0 did not give it."""
+    if source != "samples" and any("length" in row for row in logged):
+        raise UserError('this run has learned from its own samples. To go on, give its Algorithm source="samples".')
 
 
 def state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Reading JSON with clear errors, and writing so that a crash leaves the old thing or the new one."""
 
+import ctypes
 import hashlib
 import json
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +18,19 @@ from torch import Tensor
 
 from nanorl.support.console import TrainingStopped, UserError
 
+_MOST_SETTINGS_BYTES = 2**30  # a checkpoint's manifest.json may hold the rollouts of a whole step
+
+
+def read_settings_file(path: Path) -> bytes:
+    if path.stat().st_size > _MOST_SETTINGS_BYTES:
+        raise ValueError("it is larger than 1 GiB, which is the limit for a file of settings")
+    return path.read_bytes()
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, json sees through a BOM and UTF-16
-    except (OSError, ValueError) as error:
+        content = json.loads(read_settings_file(path))  # from bytes, json sees through a BOM and UTF-16
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"cannot read {path}: it should hold one JSON object.")
@@ -50,6 +61,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def digest(value: Any) -> str:
+    """The checksum of plain data: whatever JSON can hold."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
 def flush(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
@@ -57,24 +73,77 @@ def flush(path: Path) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir():  # renamed first, so that its name never stands for half of it
-        doomed = path.with_suffix(".deleted")
+        doomed = _beside(path, "deleted")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.replace(doomed))
     else:
         path.unlink(missing_ok=True)
 
 
+def link(source: str | Path, target: str | Path) -> None:
+    """A second name for a file, which takes no space and outlives the first. Where a disk has no links, a copy."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Make a file or a folder under another name, and give it its own only when it is whole."""
-    draft = path.with_name(path.name + ".partial")
+def replacing(path: Path, outdated: str = "") -> Iterator[Path]:
+    """Make a file or a folder under another name, and give it its own only when it is whole.
+
+    A new folder takes over the other files of the old one, such as a user's README, unless they match `outdated`.
+    """
+    recover(path)
+    path = path.resolve() if path.is_dir() else path  # it may be a link to a larger disk
+    draft = _beside(path, "partial")
     remove(draft)
     try:
         yield draft
         if draft.is_file():
             flush(draft)
-        if path.is_dir():  # no system renames over a folder
-            remove(path)
-        draft.replace(path)
+        if not path.is_dir():
+            draft.replace(path)
+            return
+        for old in path.iterdir():
+            if not (draft / old.name).exists() and not re.fullmatch(outdated, old.name):
+                _take_over(old, draft / old.name)
+        if not _exchange(draft, path):  # then `path` is missing for an instant, and `surviving` finds the old folder
+            path.replace(_beside(path, "replaced"))
+            draft.replace(path)
     finally:
+        recover(path)
         remove(draft)
+
+
+def _take_over(old: Path, new: Path) -> None:
+    if old.is_symlink():
+        new.symlink_to(old.readlink())
+    elif old.is_dir():
+        shutil.copytree(old, new, symlinks=True, copy_function=link)
+    else:
+        link(old, new)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two names in one step. Returns whether that was possible: Linux can, except on network disks."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    current_folder, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    return renameat2 is not None and renameat2(current_folder, bytes(a), current_folder, bytes(b), exchange) == 0
+
+
+def surviving(path: Path) -> Path:
+    """Where to read a folder, whose replacement may have been killed halfway."""
+    old = _beside(path, "replaced")
+    return old if old.is_dir() and not path.exists() else path
+
+
+def recover(path: Path) -> None:
+    """Give the surviving folder its name back. Only its one writer may do that."""
+    if surviving(path) != path:
+        surviving(path).replace(path)
+    remove(_beside(path, "replaced"))
+
+
+def _beside(path: Path, ending: str) -> Path:
+    return path.parent / f"{path.name}.{ending}"

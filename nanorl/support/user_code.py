@@ -30,7 +30,6 @@ _first_imports: dict[ModuleType, "_Imported"] = {}
 
 class _Imported(NamedTuple):
     module: ModuleType
-    files: list[str]  # its own file, and the user's files that it imported
     changes: dict[str, Any]  # the settings of the process that it changed, such as the folder. We changed them back.
 
 
@@ -55,9 +54,9 @@ def import_function(source: str, name: str) -> Callable[..., Any]:
     return as_imported
 
 
-def files_behind(source: str) -> list[str]:
-    """The file of file.py or of a module, and the files beside it that it imports."""
-    return _from_source(source).files
+def file_behind(source: str) -> str:
+    """The file of file.py or of a module. It is empty for a module that has none."""
+    return getattr(_from_source(source).module, "__file__", None) or ""
 
 
 def _from_source(source: str) -> _Imported:
@@ -80,29 +79,14 @@ def _from_content(path: Path, content: bytes) -> _Imported:
 
 
 def _import(source: str, load: Callable[[], ModuleType]) -> _Imported:
-    settings_before, modules_before = guest.process_settings(), set(sys.modules)
+    settings_before = guest.process_settings()
     try:
         module, settings = guest.call(source, lambda: (load(), guest.process_settings()))
     except guest.Failed as failure:
         place = place_of(failure.error) or "it"
         raise UserError(f"cannot import {source}: {place} raised {text_of(failure.error)}") from failure.error
     changes = {name: value for name, value in settings.items() if value != settings_before[name]}
-    return _Imported(module, _files_beside(module, set(sys.modules) - modules_before), changes)
-
-
-def _files_beside(module: ModuleType, imported_names: set[str]) -> list[str]:
-    own = getattr(module, "__file__", None)
-    if not own:
-        return []
-    files = [own]
-    package = module.__name__.partition(".")[0] + "."  # it holds whatever a relative import reaches
-    for name in sorted(imported_names):
-        file = inspect.getattr_static(sys.modules[name], "__file__", None)  # getattr would load a lazy module
-        if not isinstance(file, str) or file == own or "site-packages" in file or file.startswith(_LIBRARY):
-            continue
-        if Path(file).is_relative_to(Path(own).parent) or name.startswith(package):
-            files.append(file)
-    return files
+    return _Imported(module, changes)
 
 
 def _execute(path: Path, content: bytes) -> ModuleType:

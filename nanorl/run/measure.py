@@ -1,0 +1,61 @@
+"""The settings with which sample.py evaluates a model. By default it measures as the model's run did."""
+
+import filecmp
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from nanorl.data.python_rows import paths_of
+from nanorl.data.settings import TaskSettings
+from nanorl.run.paths import with_full_paths
+from nanorl.run.prompting import PROMPTING, Inheritance
+from nanorl.storage import run_folder
+from nanorl.support.console import note, printable
+from nanorl.support.settings import as_items
+from nanorl.tasks import catalog
+
+_OF_A_TASK = ("temperature", "max_new_tokens", "max_prompt_tokens", "eval_problems", "tools", "env")
+_NOT_REPEATED = (*PROMPTING, "all_turns", "unsandboxed_python")
+_REPEATED = [field.name for field in fields(TaskSettings) if field.name not in _NOT_REPEATED]
+_REPEATED += ["reward", "seed", "max_prompt_tokens", "eval_problems"]
+
+
+def run_on_same_problems(model: Inheritance, chosen: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the model's run, if the problems are that run's. Only then do its columns and rewards fit."""
+    if not model.run or "temperature" not in model.settings:
+        return {}
+    run = run_folder.saved_config(model.run)["settings"]
+    asked = with_full_paths({name: chosen.get(name) for name in ("task", "env")}, Path.cwd())
+    matches = [value == run[name] for name, value in asked.items() if value]
+    if chosen.get("data"):
+        matches.append(_same_files(chosen["data"], run["eval_data"] or run["data"]))
+    return run if matches and all(matches) else {}
+
+
+def _same_files(ours: Any, theirs: Any) -> bool:
+    a, b = [Path(path).expanduser() for path in paths_of(ours)], list(map(Path, as_items(theirs or ())))
+    if not a or len(a) != len(b) or not all(map(os.path.exists, a + b)):
+        return False
+    return all(x.samefile(y) or filecmp.cmp(x, y, shallow=False) for x, y in zip(a, b, strict=True))
+
+
+def default_measure(model: Inheritance, run: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """For what the user has not `chosen`. The model's own values win, except over those of a task that is new to it."""
+    task = chosen.get("task")
+    of_task = {name: value for name, value in catalog.entry(task).defaults.items() if name in _OF_A_TASK}
+    own: dict[str, Any] = {name: model.settings.get(name) for name in ("temperature", "max_new_tokens")}
+    own["samples"] = model.settings.get("eval_samples")
+    own = {name: value for name, value in own.items() if value is not None}
+    if run:
+        values, settled = own | {name: run[name] for name in _REPEATED}, {"env": run["env"]}
+    elif task == model.settings.get("task"):
+        values, settled = of_task | own, {"env": of_task.get("env")}
+    else:
+        values, settled = own | of_task, of_task
+    values = {name: value for name, value in values.items() if name not in chosen} | model.prompting(settled | chosen)
+    model.check_may_load("env", values.get("env"))
+    if not model.may_load("reward", values.get("reward")):
+        note(printable(f"the run's reward is not loaded unless you give it: {', '.join(values.pop('reward'))}"))
+        values.pop("reward_arg", None)
+    return values
