@@ -176,6 +176,7 @@ MAKERS = {
     "under a decorator": lambda k: functools.cache(closure(k)),
     "in containers": lambda k: Judge({"weights": [SimpleNamespace(k=k), {"a", "b"}]}),
     "in a long array": lambda k: Judge(np.where(np.arange(5000) == 2500, k, 0)),
+    "in a model": lambda k: Judge(torch.nn.Embedding.from_pretrained(torch.full((9, 9), float(k)))),
     "in a secret": lambda k: Judge(f"secret {k}"),
 }
 

@@ -182,10 +182,10 @@ def test_the_tiny_models_adapter_finds_its_base_after_the_run_has_moved(tmp_path
         assert torch.equal(logits(open_model(str(out / name)).load(), IDS), logits(Pretrained(out).load(), IDS))
 
 
-def test_adapters_are_refused_once_their_base_model_has_been_trained_on(model, tmp_path):
-    base = train(model, tmp_path / "base")
+def test_adapters_are_refused_once_their_base_model_has_been_trained_on(tmp_path):
+    base = random_model(tmp_path / "base")
     out = train(base, tmp_path / "run", lora_rank=2)
-    resume(base, steps=5)
+    Pretrained(base).save(base, Pretrained(out).weight)
     for name in ("adapter", "checkpoints/step-3"):
         with pytest.raises(UserError, match="has changed since the adapters"):
             nanorl.load(out / name)

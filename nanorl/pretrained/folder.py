@@ -4,7 +4,6 @@ import copy
 import functools
 import re
 import shutil
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from nanorl.pretrained import hub, layout
 from nanorl.pretrained.adapter import NOTES, Adapter, check_finite
 from nanorl.pretrained.chat import Chat
 from nanorl.support.console import UserError
-from nanorl.support.files import digest, link, read_json, replacing, write_json, write_tensors
+from nanorl.support.files import digest, link, read_json, replacing, tensor_checksum, write_json, write_tensors
 
 SHARD_BYTES = 2 * 10**9
 _WEIGHT_FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -153,19 +152,20 @@ class Pretrained:
 
         An adapter counts beside its base model: merging it in would round differently on another machine.
         """
-        with ThreadPoolExecutor(4) as threads:  # CRC-32 runs at gigabytes a second, and outside Python's lock
+        with ThreadPoolExecutor(4) as threads:
             checksums: list[Any] = list(threads.map(self._checksums_of, self.shapes))
         if self.adapter:
             tensors = sorted(self.adapter.tensors().items())
-            checksums += [f"{self.adapter.scale:.9g}", *((name, _crc32(tensor)) for name, tensor in tensors)]
+            checksums += [f"{self.adapter.scale:.9g}", *((name, tensor_checksum(tensor)) for name, tensor in tensors)]
         return digest(checksums)
 
     def _checksums_of(self, name: str) -> list[int]:
         if self.other_weights:  # as `save` would store them
-            return [_crc32(part.float()) for part in layout.to_theirs(name, self.weight(name), self.arch).values()]
+            parts = layout.to_theirs(name, self.weight(name), self.arch)
+            return [tensor_checksum(part.float()) for part in parts.values()]
         if self.adapter and self.adapter.head is not None and name == "head.weight":
             return []
-        return [_crc32(self._read(theirs)) for theirs in layout.their_names(name, self.arch)]
+        return [tensor_checksum(self._read(theirs)) for theirs in layout.their_names(name, self.arch)]
 
     def save(self, folder: Path, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
         """Write this model with other weights. The default is float32, because bf16 rounds small updates away."""
@@ -230,7 +230,3 @@ class Pretrained:
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, target)
         write_json(draft / NOTES, notes | {"settings": self.settings})
-
-
-def _crc32(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data)

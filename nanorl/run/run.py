@@ -44,6 +44,7 @@ class Run(Checkpointing):
         self._whole_run = self._begin_and_end(config)
         self._ends_early = False
         self._evaluated_step: int | None = None
+        self._next_page = 0.0  # the earliest time at which to write it again
 
     def __enter__(self) -> Self:
         self._whole_run.__enter__()
@@ -115,8 +116,16 @@ class Run(Checkpointing):
         if config.keep_best:
             self._keep_if_best(figures)
         self._write_logs()
-        if not self._is_over():  # the end of the run writes it anyway
-            parallel.on_first_rank(self._write_page)
+        if not self._is_over():  # the end of the run writes the page anyway
+            parallel.on_first_rank(self._refresh_page)
+
+    def _refresh_page(self) -> None:
+        """A long log takes seconds to read. Then the page gets at most a fiftieth of the run's time."""
+        began = time.perf_counter()
+        if began >= self._next_page:
+            self._write_page()
+            seconds = time.perf_counter() - began
+            self._next_page = began + 50 * seconds if seconds > 1 else 0.0
 
     def save(self) -> None:
         """Write a checkpoint. A step without an update gets none: it could only displace a better one."""

@@ -37,9 +37,9 @@ def begin(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None, Pretrained]:
     parallel.on_first_rank(lambda: _keep_models(plan, out))
     if not plan.config.model:
         parallel.on_first_rank(lambda: _warm_up(plan, out / "start"))
-    kept = run_folder.kept_copy(out.absolute(), "model")
-    is_copied_now = not plan.config.model or run_folder.run_of(Path(plan.opened["model"][0]))
-    start = open_model(str(kept), may_score=True) if is_copied_now else plan.pretrained
+    start = plan.pretrained
+    if not plan.config.model or run_folder.run_of(Path(plan.opened["model"][0])):  # it has just been made, or kept
+        start = open_model(str(run_folder.kept_copy(out.absolute(), "model")), may_score=True)
     others = [plan.teacher] if plan.teacher and plan.teacher_dtype == plan.dtype else []
     stack.enter_context(hardware.tf32_if_tolerated(start, plan.device, plan.dtype, *others))
     return out, checkpoint, start

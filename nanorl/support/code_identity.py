@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanorl.support.files import digest
+from nanorl.support.files import digest, tensor_checksum
 
 _NOT_THE_USERS = (Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")))
 _DEEPEST = 12  # objects within objects
@@ -81,6 +81,8 @@ def bound_values(value: Any, name: str, seen: dict[int, Any] | None = None, dept
     seen = {} if seen is None else seen
     if isinstance(value, int | float | None):
         return {name: repr(value)}
+    with suppress(TypeError, ValueError, RecursionError):  # plain data, which may be a whole data set
+        return {name: digest(value)[:8]}
     parts = _parts_of(value)
     if parts is None:
         return {name: digest(_content_of(value))[:8]}
@@ -120,7 +122,8 @@ def _parts_of(value: Any) -> dict[str, Any] | None:
     if is_own or dataclasses.is_dataclass(value) or kind in (types.SimpleNamespace, argparse.Namespace):
         slots = [key for key, _ in inspect.getmembers(kind, inspect.ismemberdescriptor) if not key.startswith("__")]
         return {"class": kind} | {key: getattr(value, key, None) for key in slots} | getattr(value, "__dict__", {})
-    return None
+    model = getattr(value, "__dict__", {}).get("model", value)  # as in a Policy, or a pipeline of transformers
+    return {"weights": model.state_dict()} if isinstance(model, torch.nn.Module) else None
 
 
 def _parts_of_function(function: types.FunctionType) -> dict[str, Any]:
@@ -137,7 +140,7 @@ def _parts_of_function(function: types.FunctionType) -> dict[str, Any]:
 
 def _content_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().double().numpy()
+        return tensor_checksum(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:  # its text leaves most of the numbers out
         return value.shape, zlib.crc32(value.tobytes())
     if inspect.ismodule(value):

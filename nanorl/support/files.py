@@ -7,11 +7,13 @@ import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -59,6 +61,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    """CRC-32, because weights are large: it runs several times as fast as SHA-256, and outside Python's lock."""
+    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 def digest(value: Any) -> str:
