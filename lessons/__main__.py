@@ -1,4 +1,4 @@
-"""python -m lessons check 03: check your work. docs/teaching.md explains the commands for teachers."""
+"""python -m lessons check 03: check your work. lessons/teaching/README.md explains the commands for teachers."""
 
 import argparse
 import sys

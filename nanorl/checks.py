@@ -59,6 +59,13 @@ def models_fit(
         raise UserError("the teacher is the very model that learns, so it has nothing to teach. Give another.")
     if algorithm.critic and not (isinstance(critic, Learner) and critic.model.arch.scalar_head):
         raise UserError("this algorithm needs a critic with a scalar head, such as policy.critic(lr).")
+    for role, model in {"reference": reference, "teacher": teacher}.items():
+        weight = model.norm.weight if isinstance(model, Transformer) else None
+        if type(weight) is torch.nn.Parameter and weight.device.type != policy.device.type:  # FSDP moves its own
+            raise UserError(
+                f"the policy is on {policy.device}, and the {role} on {weight.device}. "
+                f'Put both on one device, as with nanorl.load(name, device="{policy.device}").'
+            )
 
 
 def shaped(shape: Callable[[Rollouts, Hyperparameters], Rollouts], batch: Rollouts, hp: Hyperparameters) -> Rollouts:

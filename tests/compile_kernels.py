@@ -37,7 +37,7 @@ TYPES = {  # any other argument points at float32
     "i32": "row_stride q_stride k_stride v_stride x_stride table_stride rows",
     "fp32": "temperature scale eps direction",
 }
-SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one program
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program
 
 
 def compiled(kernel, constants, in_dtype, dtype, capability):
@@ -68,7 +68,7 @@ def every_kernel():
 if __name__ == "__main__":
     missing = set(every_kernel()) - {kernel for kernel, *_ in KERNELS}
     assert not missing, f"add these to KERNELS: {missing}"
-    for (kernel, *given), capability in itertools.product(KERNELS, (75, 80, 86, 90)):
+    for (kernel, *given), capability in itertools.product(KERNELS, (75, 80, 86, 89, 90)):
         for dtype in ("*fp32", "*fp16" if capability == 75 else "*bf16"):  # what --dtype auto may choose there
             result = compiled(kernel, *given, dtype, capability)
             ptx = result.asm["ptx"]

@@ -43,7 +43,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def public_data():
     if not os.environ.get("NANORL_TEST_DATA"):
-        pytest.skip("set NANORL_TEST_DATA to a folder with the public data sets: see docs/testing.md")
+        pytest.skip("set NANORL_TEST_DATA to a folder with the public data sets: see docs/contributing.md")
     return Path(os.environ["NANORL_TEST_DATA"]) / "data"
 
 

@@ -55,7 +55,10 @@ def agreement(source, device, dtype):
 def grpo_steps(source, device, dtype):
     for lora in (None, LoRA(2)):
         learner = Learner(source.arch, source.weight, device, dtype, lr=1e-3, lora=lora, recompute=bool(lora))
-        trainer, before = Trainer(GRPO, Hyperparameters(mini_batches=1), learner), learner.unsharded().blocks[-1].state_dict()
+        trainer, before = (
+            Trainer(GRPO, Hyperparameters(mini_batches=1), learner),
+            learner.unsharded().blocks[-1].state_dict(),
+        )
         before = {name: value.clone() for name, value in before.items()}
         for _ in range(2):  # the second samples from the new weights
             batch = Rollouts.of(episodes_of_many_lengths(learner.unsharded()), device)

@@ -136,3 +136,11 @@ def test_a_teacher_whose_eos_would_not_stop_the_student_is_refused(model, tmp_pa
     write_json(teacher / "tokenizer_config.json", {"eos_token": "b"})
     with pytest.raises(UserError, match="the teacher ends its answers with 'b'"):
         train(model, tmp_path / "run", algo="distill", teacher=teacher, reward=())
+
+
+def test_a_teacher_on_another_device_is_named(model):
+    policy, teacher = nanorl.tiny_model(), nanorl.load(model).model.to("meta")
+    source = nanorl.make_source(policy, ["a"], hp=nanorl.Hyperparameters(max_new_tokens=2), algo="distill")
+    trainer = nanorl.Trainer(source.algorithm, source.hp, policy.learner(lr=0.1), teacher=teacher)
+    with pytest.raises(nanorl.UserError, match='the teacher on meta.*device="cpu"'):
+        trainer.step(source.collect(policy.model))

@@ -1,30 +1,24 @@
-"""The engine gives what the core's plain code gives. The GPU's path is run here with other recorders than CUDA's."""
+"""The engine gives what the core's plain code gives. Its CUDA graphs are tested in tests/simulated_gpu/."""
 
 import functools
-import gc
 import threading
-import weakref
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
-from nanorl import Env, LoRA, Sampling, Step, play, sampler
+from nanorl import Env, Sampling, Step, play, sampler
 from nanorl.engine import (
     attention,
     chunked_logits,
-    decode_attention,
     decoder,
     fused_layers,
     graphs,
     packed_weights,
     paged_cache,
     scheduler,
-    self_check,
 )
-from nanorl.learner import Learner
 from nanorl.logprobs import token_logprobs
 from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
@@ -78,35 +72,24 @@ def scheduled(on=True):
 
 
 @contextmanager
-def as_on_a_gpu():
-    """With the graphs' padding and drawing ahead. A recording is the step itself, and the twin is the kernel."""
-    make = decoder.Decoder.__init__
-
-    def recording_decoder(self, model, cache, sampling):
-        make(self, model, cache, sampling)
-        self.recordings = graphs.recordings_of(model, cache.states.memory)
-
-    with (
-        scheduled(),
-        mock.patch.object(graphs, "can_record", lambda device: True),
-        mock.patch.object(decoder.Decoder, "__init__", recording_decoder),
-        mock.patch.object(graphs, "record", return_value=None) as record,
-    ):
-        yield record
+def drawing_ahead():
+    """Many tokens are drawn before any is read, as on a GPU."""
+    with scheduled(), mock.patch.object(graphs, "can_record", lambda device: True):
+        yield
 
 
 @contextmanager
 def with_pages_for_one_row():
     allocated = paged_cache.allocated
     with (
-        as_on_a_gpu(),
+        drawing_ahead(),
         mock.patch.object(paged_cache, "allocated", lambda model, least, most, rows: allocated(model, least, 0, rows)),
         mock.patch.object(scheduler, "_SPARE_PAGES", 0),
     ):
         yield
 
 
-@pytest.mark.parametrize("engine", [scheduled, as_on_a_gpu, with_pages_for_one_row])
+@pytest.mark.parametrize("engine", [scheduled, drawing_ahead, with_pages_for_one_row])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -170,25 +153,6 @@ def test_a_long_observation_takes_one_pass(model):
     assert passes == [1, 1, 500, 1] and len(episode.told) == 500
 
 
-def test_on_a_gpu_a_pass_that_reads_observations_copies_a_bounded_number_of_keys(model, monkeypatch):
-    net, make = Pretrained(model).load(), paged_cache.PagedCache.__init__
-
-    def episodes():
-        groups = [[Chatty([prompt] * 200) for _ in range(9)] for prompt in (1, 2)]
-        return play(net, groups, [0, 1], Sampling(max_new_tokens=20))
-
-    def with_a_gpus_limit(cache, *arguments):
-        make(cache, *arguments)
-        cache.key_cost = paged_cache._KEY_COST
-
-    expected = episodes()
-    monkeypatch.setattr(paged_cache, "PREFILL_TOKENS", 100)
-    monkeypatch.setattr(paged_cache.PagedCache, "__init__", with_a_gpus_limit)
-    with as_on_a_gpu(), mock.patch.object(attention, "plan", wraps=attention.plan) as plan:
-        assert_same(episodes(), expected)
-    assert 400 < max(sum(span.stop for span in call.args[0]) for call in plan.call_args_list) <= 800
-
-
 def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same_run(model, tmp_path, monkeypatch):
     settings = {"entropy_coef": 0.1, "kl_coef": 0.1, "adam_eps": 1e-5}
     with mock.patch.object(scheduler, "play", None), mock.patch.object(chunked_logits, "project", None):
@@ -198,7 +162,7 @@ def test_a_small_run_on_a_cpu_uses_the_plain_forms_and_the_engine_gives_the_same
     monkeypatch.setattr(attention, "SMALL_WIDTH", 1)
     monkeypatch.setattr(fused_layers, "SMALL_WIDTH", 1)
     monkeypatch.setattr(sampler, "sample_turn", None)
-    with as_on_a_gpu():
+    with drawing_ahead():
         assert_same_run_up_to_rounding(plain, train(model, tmp_path / "engine", **settings, micro_batch_tokens=30))
 
 
@@ -246,70 +210,8 @@ def test_stray_memory_in_the_cache_changes_nothing(model, monkeypatch):
         cache.memory.fill_(torch.nan)
 
     monkeypatch.setattr(paged_cache.PagedCache, "__init__", full_of_nan)
-    with as_on_a_gpu():
+    with drawing_ahead():
         assert_same(sample(net), expected)
-
-
-def test_a_graph_is_recorded_once_for_a_model_even_across_updates_and_goes_with_it(model):
-    net = Pretrained(model).load()
-    with as_on_a_gpu() as record:
-        sample(net)
-        assert [len(call.args[1][1]) for call in record.call_args_list] == [32, 16]  # rows
-        net.norm.weight.detach().mul_(1.1)
-        sample(net)
-        assert record.call_count == 2
-        sample(net, temperature=0.5, samples=1)
-        assert record.call_count == 3
-        sample(net.double(), samples=1)  # the weights have moved
-        assert record.call_count == 4
-        record.reset_mock()
-    recordings = weakref.ref(graphs._recordings[net])
-    del net
-    gc.collect()
-    assert recordings() is None
-
-
-def test_a_kept_merged_copy_keeps_its_graphs_and_follows_the_adapters(model):
-    source = Pretrained(model)
-    learner = Learner(source.arch, source.weight, CPU, lr=0.1, model=source.load(), lora=LoRA(2))
-    with as_on_a_gpu() as record, mock.patch("nanorl.learner.keeps_merged_copy", return_value=True):
-        sample(learner.unsharded(), samples=1)
-        for adapter in learner.trained().values():
-            adapter.detach().add_(0.05)
-        kept = sample(learner.unsharded(), samples=1)
-        assert record.call_count == 1 and learner.unsharded() is not learner.model
-    assert_same(kept, sample(learner.unsharded(), samples=1))
-
-
-def test_no_other_thread_can_replay_while_a_graph_is_recorded_or_replayed(model):
-    locked = []
-
-    def recording(step, *_):
-        locked.append(graphs._lock.locked())
-        return lambda *inputs: locked.append(graphs._lock.locked()) or step(*inputs)
-
-    with as_on_a_gpu() as record:
-        record.side_effect = recording
-        sample(Pretrained(model).load(), samples=1, max_new_tokens=3)
-    assert locked == [True] * 4
-
-
-@torch.no_grad()
-def test_the_recorded_step_never_asks_for_a_value(model, monkeypatch):
-    """A CUDA graph could not. On `meta` there are no values, so it would raise."""
-    net, ids = Pretrained(model).load().to("meta"), torch.zeros(4, dtype=torch.long, device="meta")
-    monkeypatch.setattr(decode_attention, "kernel_works", lambda *_: True)
-    monkeypatch.setattr(decode_attention, "in_triton", lambda *_: lambda layer, q, k, v: q)
-    sampling = Sampling(max_new_tokens=9, temperature=0.7, top_k=5, top_p=0.9)
-    steps = decoder.Decoder(net, paged_cache.PagedCache(net, 4, torch.float32), sampling).steps
-    assert steps(ids, ids, ids, ids[:, None], ids[:, None].float()).tokens.shape == (4, 1)
-
-
-def test_results_are_read_once_for_many_tokens(model):
-    net = Pretrained(model).load()
-    with as_on_a_gpu(), mock.patch.object(torch, "stack", side_effect=torch.stack) as read:
-        assert len(sample(net, stop_ids=(), max_new_tokens=64)[0].completion) == 64
-    assert read.call_count == 3 * 64 // graphs.RUN_AHEAD  # tokens, log-probs and entropies
 
 
 @pytest.mark.parametrize(
@@ -332,27 +234,11 @@ def test_few_tokens_are_drawn_ahead_while_turns_are_short(model, turns, rounds):
     episodes = functools.partial(play, net, seeds=[0], sampling=Sampling(max_new_tokens=99))
     expected = episodes([[Timed([5])]])
     with (
-        as_on_a_gpu(),
+        drawing_ahead(),
         mock.patch.object(decoder.Decoder, "steps", autospec=True, side_effect=decoder.Decoder.steps) as steps,
     ):
         assert_same(episodes([[Timed([5])]]), expected)
     assert [call.args[-1].shape[1] for call in steps.call_args_list] == rounds
-
-
-def test_a_graph_that_cannot_be_recorded_is_dropped_with_one_warning(model, monkeypatch, capsys):
-    graph = SimpleNamespace(replay=mock.Mock(side_effect=RuntimeError("no such stream")))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    for name in ("graph", "current_stream", "StreamContext", "graph_pool_handle", "current_device"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
-    for name in ("_cuda_clearCublasWorkspaces", "_cuda_endAllocateToPool"):
-        monkeypatch.setattr(torch._C, name, lambda *_: None, raising=False)
-    monkeypatch.setattr(self_check, "failed", set())
-    net, real_record = Pretrained(model).load(), graphs.record
-    with as_on_a_gpu() as record:
-        record.side_effect = real_record
-        fallen_back = sample(net)
-    assert_same(fallen_back, sample(net))
-    assert capsys.readouterr().err.count("CUDA graphs are not usable here (RuntimeError: no such stream)") == 1
 
 
 @needs_packing

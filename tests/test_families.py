@@ -28,7 +28,7 @@ from tests.support import (
     write_rows,
 )
 from tests.test_attention import LAYOUTS, batch_of_lengths, way  # noqa: F401
-from tests.test_engine import as_on_a_gpu, assert_same, count_passes, scheduled, with_pages_for_one_row
+from tests.test_engine import assert_same, count_passes, drawing_ahead, scheduled, with_pages_for_one_row
 
 SHORT = {"steps": 2, "prompts_per_step": 2, "max_new_tokens": 9, "eval_problems": 1, "adam_eps": 1e-5}
 
@@ -50,7 +50,7 @@ def test_games_are_the_same_with_a_full_cache_and_with_slow_environments(kind, f
 
     with scheduled(False):
         expected = games()
-    with as_on_a_gpu():
+    with drawing_ahead():
         assert_same(games(slow=True, max_rows=4), expected)
     with with_pages_for_one_row(), mock.patch.object(paged_cache.PagedCache, "release", autospec=True) as released:
         released.side_effect = release
@@ -135,7 +135,7 @@ def test_a_groups_prompt_is_scanned_once(folders):
 
 def test_gpt2_fills_its_last_position_and_refuses_a_longer_text(folders):
     net, prompts = Pretrained(folders["gpt2"]).load(), [[1] * 140, [2] * 3]
-    for engine in (scheduled(False), as_on_a_gpu()):
+    for engine in (scheduled(False), drawing_ahead()):
         with engine:
             assert len(generate(net, prompts, [0, 1], max_new_tokens=11, stop_ids=())[0].completion) == 11
             with pytest.raises(UserError, match="only 150 positions, and a text needs 151"):
@@ -148,7 +148,7 @@ def test_a_new_family_starts_on_the_plain_code(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "new", type("New", (Family,), {}))
     for kind, is_fast in (("llama", True), ("new", False)):
         net = Pretrained(random_family(tmp_path / kind, kind)).load()
-        with as_on_a_gpu():
+        with drawing_ahead():
             taken = (
                 isinstance(net.norm, fused_layers.FusedNorm),
                 packed_weights.packs(net.arch, 0),

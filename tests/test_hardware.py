@@ -1,4 +1,4 @@
-"""The defaults that follow the device, and the memory estimate. A GPU is played by stand-ins for torch's answers."""
+"""The defaults that follow the device, and the memory estimate."""
 
 import subprocess
 from dataclasses import replace
@@ -9,69 +9,17 @@ import pytest
 import torch
 
 from nanorl import Architecture, Config, UserError
-from nanorl.pretrained import Pretrained
 from nanorl.run import hardware, memory
 from nanorl.run.memory import GB
 from nanorl.storage import run_folder
 from nanorl.support.given import given
-from tests.support import CPU, PYTHIA, SMOLLM, resume, train
+from tests.support import CPU, resume, train
 
 CUDA = torch.device("cuda")
 T4, COLAB_RAM = 15.8 * GB, 13 * GB
 QWEN = {"vocab": 151_936, "layers": 28, "head_dim": 128, "tied": True}
 QWEN_1_5B = Architecture(**QWEN, width=1536, heads=12, kv_heads=2, mlp_width=8960)
 QWEN3_0_6B = Architecture(**QWEN, width=1024, heads=16, kv_heads=8, mlp_width=3072, qk_norm=True)
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """A card of any generation, whose models are really on the CPU."""
-    card, probe = SimpleNamespace(capability=(7, 5)), hardware._probe
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    monkeypatch.setattr(hardware, "capacity", lambda device: T4)
-    monkeypatch.setattr(hardware, "_probe", lambda model, device, dtype: probe(model, CPU, dtype))
-    return card
-
-
-def test_auto_takes_float16_on_a_card_without_bf16_if_the_model_tolerates_it(card, monkeypatch, capsys):
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.float16
-    monkeypatch.setattr(hardware, "_TOLERANCE", 0.05)  # in float16, this Pythia moves by 0.09 and SmolLM2 by 0.003
-    assert hardware.choose_dtype("auto", Pretrained(PYTHIA), CUDA) == torch.float32
-    assert "float16 moves this model's log-probs" in capsys.readouterr().err
-    card.capability = (8, 0)
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.bfloat16
-
-
-def test_a_model_too_large_to_compare_is_still_checked_for_overflow(card, monkeypatch):
-    monkeypatch.setattr(hardware, "capacity", lambda device: 0.4 * GB)
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([-1.0]))
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.float16
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA, may_be_float16=False) == torch.float32
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([-1.0, torch.nan]))
-    with pytest.raises(UserError, match="overflows in float16"):
-        hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA)
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "error", "expected"),
-    [
-        ((8, 0), torch.float32, 0.01, True),
-        ((8, 0), torch.float32, 0.5, False),
-        ((7, 5), torch.float32, 0.01, False),
-        ((8, 0), torch.bfloat16, 0.01, False),
-    ],
-)
-def test_tf32_is_on_only_for_the_run_and_only_if_the_probe_passes(
-    capability, dtype, error, expected, card, monkeypatch
-):
-    def is_on():
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-    card.capability = capability
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([error * is_on()]))
-    with hardware.tf32_if_tolerated(SimpleNamespace(arch=QWEN_1_5B), CUDA, dtype):
-        assert is_on() == expected
-    assert not is_on()
 
 
 def test_apples_gpu_is_used_only_when_it_is_asked_for(monkeypatch):

@@ -112,9 +112,9 @@ def test_no_tensor_outgrows_a_chunk_forward_or_backward():
 
 @needs_triton
 @pytest.mark.integration
-def test_the_kernels_compile_for_four_generations_of_gpu(tmp_path):
+def test_the_kernels_compile_for_sm75_to_sm90(tmp_path):
     said = run(sys.executable, "-m", "tests.compile_kernels", env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout
-    assert said.count("ELF") == 12 * 2 * 4  # kernels x dtypes x targets
+    assert said.count("ELF") == 12 * 2 * 5  # kernels x dtypes x targets
 
 
 @needs_triton

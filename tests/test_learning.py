@@ -10,7 +10,7 @@ import transformers
 
 from nanorl.pretrained import Pretrained
 from nanorl.storage import run_folder
-from tests.support import ROOT, SMOLLM, flags, logits, metrics, run, torchrun
+from tests.support import SMOLLM, flags, logits, metrics, run, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -117,12 +117,6 @@ def test_memory_is_flat_over_2000_steps(tmp_path):
     peaks = [row["speed/peak_memory_gb"] for row in list(run_folder.read_log(tmp_path / "metrics.jsonl"))[1:]]
     print(f"{peaks[199]:.3f} GB at step 200, and {peaks[-1]:.3f} GB at step {len(peaks)}")
     assert peaks[-1] < 1.05 * peaks[199]
-
-
-def test_the_gpu_check_passes_its_rehearsal():
-    rehearsal = [sys.executable, "-m", "tests.gpu_check", "--device", "cpu"]
-    said = run(*rehearsal, env={"TRITON_INTERPRET": "1"}, cwd=ROOT, timeout=3000)
-    assert said.stdout.count(" ok ") >= 20
 
 
 def test_the_sentiment_recipe_pleases_a_judge_that_it_never_saw(public_data, tmp_path):

@@ -8,20 +8,21 @@ from safetensors.torch import load_file, save_file
 
 import nanorl
 from nanorl import UserError
-from nanorl.pretrained import Pretrained, open_model
+from nanorl.pretrained import Pretrained, layout, open_model
 from nanorl.pretrained.adapter import Adapter
 from nanorl.run.cli import main
 from nanorl.support import files
 from nanorl.support.files import read_json, write_json
-from tests.support import flags, logits, random_model, train
+from tests.support import SMALL, flags, logits, random_model, train
 
 IDS = list(range(1, 9))
 Q = "model.layers.0.self_attn.q_proj.weight"
+ARCH = layout.architecture(SMALL | {"model_type": "llama", "num_attention_heads": 8, "vocab_size": 257})
 
 
 def write_adapter(folder, base):
     folder.mkdir(exist_ok=True)
-    Adapter(2, 1.0, {Q: (torch.ones(2, 16), torch.ones(16, 2))}).write(folder, base and str(base), None)
+    Adapter(2, 1.0, {Q: (torch.ones(2, 16), torch.ones(16, 2))}).write(folder, ARCH, base and str(base), None)
     return folder
 
 

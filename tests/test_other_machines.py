@@ -12,6 +12,8 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from nanorl.support.text import decode
+from nanorl.tools.functions import Call, run
+from nanorl.tools.schemas import schema
 from tests.support import ROOT, metrics, train
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -60,3 +62,20 @@ def test_a_reward_may_be_annotated_with_a_name_that_only_type_checkers_import(mo
         return [0.25] * len(completions)
 
     assert metrics(train(model, tmp_path, reward=reward, steps=1))[-1]["reward"] == 0.25
+
+
+@needs_lazy_annotations
+def test_so_may_a_tool():
+    def look_up(word: str, store: Unimported) -> Unimported:  # noqa: F821
+        """Find a word."""
+        return word
+
+    properties = schema("look_up", look_up)["function"]["parameters"]["properties"]
+    assert properties == {"word": {"type": "string"}, "store": {}}
+    assert run({"look_up": look_up}, Call("look_up", {"word": "owl", "store": 0}), seconds=60).result == "owl"
+
+
+def test_only_one_file_reads_signatures():
+    """So that older Pythons guard it too."""
+    paths = [path for path in (ROOT / "nanorl").rglob("*.py") if "inspect.signature" in path.read_text("utf-8")]
+    assert [path.name for path in paths] == ["signatures.py"]

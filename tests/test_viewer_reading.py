@@ -124,6 +124,7 @@ def test_a_game_shows_every_reply_and_reward_and_its_info(model, tmp_path, visit
         replies = texts(card, ".observation .text")
         assert all(turn["observation"] in reply for turn, reply in zip(line["turns"], replies, strict=True))
         assert f"info planned: {line['info']['planned']:g}" in card.inner_text()
+        assert "info note: no number" in card.inner_text()
 
 
 def test_back_and_a_reload_keep_the_controls_and_their_results(resumed, visit):

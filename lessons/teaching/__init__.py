@@ -1,1 +1,1 @@
-"""The kit for teachers: notebooks, handouts and marking. docs/teaching.md is its guide."""
+"""The kit for teachers: notebooks, handouts and marking. README.md is its guide."""

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from nanorl.families.family import Family
 from nanorl.lora import LoRA
 from nanorl.model import Architecture
 from nanorl.pretrained import layout
@@ -29,7 +30,7 @@ _NAMES_OF_HEADS = ("score", "classifier", "pre_classifier")  # PEFT lists them a
 _KNOWN_OPTIONS = {
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"),
     *("peft_version", "auto_mapping", "inference_mode", "lora_dropout", "eva_config"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("megatron_core", "qalora_group_size"),  # they have values even when they are not in use
 }
 _KNOWN_VALUES: dict[str, list[Any]] = {
@@ -54,17 +55,17 @@ class Adapter:
         for name, a in trained.items():
             if name.endswith(".lora_a"):
                 layer = name.removesuffix(".lora_a")
-                b_parts = layout.to_theirs(f"{layer}.weight", trained[f"{layer}.lora_b"], arch)
+                b_parts = layout.parts(f"{layer}.weight", trained[f"{layer}.lora_b"], arch)
                 for (theirs, b_part), a_part in zip(b_parts.items(), a.split(lora.rank), strict=True):
                     factors[theirs] = a_part, b_part
         return Adapter(lora.rank, lora.scale, factors, trained.get("head.weight"))
 
-    def merged(self, name: str, weight: Tensor) -> Tensor:
+    def merged(self, name: str, weight: Tensor, arch: Family) -> Tensor:
         """W + scale B A, in float32. `name` is their name of the weight W."""
         if name not in self.factors:
             return weight
         a, b = self.factors[name]
-        return torch.addmm(weight.float(), b, a, alpha=self.scale)
+        return torch.addmm(weight.float(), *((a.T, b.T) if arch.transposed else (b, a)), alpha=self.scale)
 
     def after(self, earlier: "Adapter") -> "Adapter":
         """One adapter that does the work of both, since B₁A₁ + B₂A₂ = [B₁ B₂] [A₁; A₂]. The ranks add up."""
@@ -83,8 +84,9 @@ class Adapter:
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
         return tensors if self.head is None else tensors | {_HEAD: self.head}
 
-    def write(self, folder: Path, base: str, revision: str | None) -> None:
-        write_tensors(folder / WEIGHTS, {_PREFIX + name: tensor.clone() for name, tensor in self.tensors().items()})
+    def write(self, folder: Path, arch: Family, base: str, revision: str | None) -> None:
+        tensors = {_PREFIX + layout.to_peft(name, arch): tensor.clone() for name, tensor in self.tensors().items()}
+        write_tensors(folder / WEIGHTS, tensors)
         alpha = float(f"{self.scale * self.rank:.12g}")
         config = {
             "peft_type": "LORA",
@@ -95,6 +97,7 @@ class Adapter:
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": 0.0,
             "bias": "none",
+            "fan_in_fan_out": arch.transposed,
             "target_modules": sorted({name.split(".")[-2] for name in self.factors}),
             "modules_to_save": None if self.head is None else ["score"],
             "inference_mode": True,
@@ -137,6 +140,7 @@ def read(folder: Path, config: Mapping[str, Any], shapes: Mapping[str, torch.Siz
     tensors = {name.removeprefix(_PREFIX): tensor.float() for name, tensor in _read_tensors(folder).items()}
     for name, tensor in tensors.items():
         check_finite(tensor, name, folder)
+    tensors = layout.from_peft(tensors)
     rank, head, factors = config["r"], tensors.pop(_HEAD, None), {}
     for name, (outputs, inputs) in shapes.items():
         module = name.removesuffix(".weight")

@@ -85,7 +85,7 @@ class Pretrained:
         shapes: dict[str, torch.Size] = {}
         for name, shape in self.shapes.items():
             if name.startswith("blocks.") and len(shape) == 2:
-                parts = layout.to_theirs(name, torch.empty(shape, device="meta"), self.arch)
+                parts = layout.parts(name, torch.empty(shape, device="meta"), self.arch)
                 shapes |= {theirs: part.shape for theirs, part in parts.items()}
         return shapes
 
@@ -137,7 +137,7 @@ class Pretrained:
         else:
             parts = {theirs: self._read(theirs) for theirs in layout.their_names(name, self.arch)}
             if self.adapter:
-                parts = {theirs: self.adapter.merged(theirs, part) for theirs, part in parts.items()}
+                parts = {theirs: self.adapter.merged(theirs, part, self.arch) for theirs, part in parts.items()}
             weight = layout.to_ours(name, list(parts.values()), self.arch)
         if weight.shape != self.shapes[name]:
             raise UserError(
@@ -192,7 +192,8 @@ class Pretrained:
                 write_json(draft / "model.safetensors.index.json", index)
             # Unless the config names their dtype, transformers rounds float32 weights as it loads them.
             dtype_name = str(dtype).removeprefix("torch.")
-            write_json(draft / "config.json", self._config | {"dtype": dtype_name, "torch_dtype": dtype_name})
+            config = layout.text_config(self._config)
+            write_json(draft / "config.json", config | {"dtype": dtype_name, "torch_dtype": dtype_name})
             self._write_companions(draft, {})
 
     def save_adapter(self, folder: Path) -> None:
@@ -203,7 +204,7 @@ class Pretrained:
             notes["config"]["sft_tokens"] = self.sft_tokens
         with replacing(folder) as draft:
             draft.mkdir(parents=True)
-            self.adapter.write(draft, *hub.origin(self.folder))
+            self.adapter.write(draft, self.arch, *hub.origin(self.folder))
             self._write_companions(draft, notes)
 
     def keep(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Is one setting better than another, or was it the seeds? docs/comparing.md gives the method."""
+"""Is one setting better than another, or was it the seeds? docs/report.md gives the method."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Is the policy learning, and is it learning the right thing? docs/report.md lists the thresholds."""
+"""Is the policy learning, and is it learning the right thing?"""
 
 import math
 from statistics import fmean, median

@@ -1,4 +1,4 @@
-"""Is the machinery sound, where does the time go, and what only looks wrong? docs/report.md lists the thresholds."""
+"""Is the machinery sound, where does the time go, and what only looks wrong?"""
 
 import itertools
 import math

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanorl.engine import parallel
+from nanorl.engine import costs, parallel
 from nanorl.engine.batching import balance, learning_rows
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.loop import Trainer, Update
@@ -255,10 +255,7 @@ def _update_flops(update: Update, arch: Architecture, backward: int) -> float:
 
 
 def _forward_flops(batch: Rollouts, arch: Architecture) -> tuple[int, int]:
-    """Of the blocks and of the output matrix: 2 for each weight and token that it meets, plus causal attention."""
-    positions = Packing(batch, batch.length - 1).positions
-    attention = arch.width * arch.head_dim * 2 * (arch.heads + arch.kv_heads)
-    mlp = arch.width * arch.mlp_width * (2 if arch.neox else 3)
-    block = 2 * (attention + mlp) * len(positions) + 4 * arch.heads * arch.head_dim * int(positions.sum())
+    """Of the blocks, and of the output matrix."""
+    blocks = costs.block_flops(arch, Packing(batch, batch.length - 1).positions)
     outputs = 1 if arch.scalar_head else arch.vocab
-    return arch.layers * block, 2 * arch.width * outputs * int(batch.acted.sum())
+    return blocks, 2 * arch.width * outputs * int(batch.acted.sum())

@@ -1,4 +1,4 @@
-"""The lines of samples.jsonl: what the model wrote, and what the loss made of each token. See docs/viewer.md."""
+"""The lines of samples.jsonl: what the model wrote, and what the loss made of each token. See docs/report.md."""
 
 import itertools
 import math

@@ -25,7 +25,7 @@ from nanorl.run.policy import GenerateSettings, answers
 from nanorl.run.prompting import PROMPTING, Inheritance, announce
 from nanorl.storage import run_folder
 from nanorl.support.clock import Clock
-from nanorl.support.console import TrainingStopped, UserError, note, printable
+from nanorl.support.console import TrainingStopped, UserError, note, printable, say
 from nanorl.support.given import RemembersGiven, given
 from nanorl.support.settings import checked_as_flags, defaults_of, path_text, setting
 from nanorl.tasks import catalog
@@ -185,7 +185,7 @@ def _print_figures(config: SampleConfig, episodes: list[Episode], show_all: bool
     if config.env:
         for episode in episodes if show_all else episodes[:_SHOWN]:
             print(turn_by_turn(episode) + "\n")
-    print(f"{describe_size(episodes)}: {describe(figures, by_check=by_check)}")
+    say(f"{describe_size(episodes)}: {describe(figures, by_check=by_check)}")
     if not by_check:
         _print_at_k(figures, "best", ".3f")
     for kind in ("pass", "maj", "worst"):
@@ -197,7 +197,7 @@ def _print_figures(config: SampleConfig, episodes: list[Episode], show_all: bool
 def _print_at_k(figures: dict[str, float], kind: str, form: str, label: str = "") -> None:
     names = [name for name in figures if name.startswith(f"{kind}@") and "/" not in name]
     if len(names) > 1:  # k = 1 alone only repeats the mean
-        print(label + ", ".join(f"{name} {figures[name]:{form}}{uncertainty(figures, name)}" for name in names))
+        say(label + ", ".join(f"{name} {figures[name]:{form}}{uncertainty(figures, name)}" for name in names))
 
 
 def _claim(name: str | None) -> Path:

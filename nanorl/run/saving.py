@@ -118,12 +118,12 @@ class Checkpointing:
                 return None
         return best.get("step")
 
-    def _write_page(self) -> None:
-        page.Page([logs.read(self.folder)]).save(self.folder / "report.html")
+    def _write_page(self, small: bool = True) -> None:
+        page.Page([logs.read(self.folder)]).save(self.folder / "report.html", small)
 
     def _draw(self) -> None:
         curves.draw([logs.read(self.folder)], self.folder / "curves.png")
-        self._write_page()
+        self._write_page(small=False)
 
     @contextmanager
     def _saving_on_a_stop(self) -> Iterator[None]:

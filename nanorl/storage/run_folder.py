@@ -1,4 +1,4 @@
-"""The run folder: its lock, its config.json and its logs. docs/runs.md describes the format."""
+"""The run folder: its lock, its config.json and its logs. docs/training.md describes the format."""
 
 import itertools
 import json
@@ -129,7 +129,7 @@ def read_log(log: Path) -> Iterator[dict[str, Any]]:
                 continue
             try:
                 row = json.loads(line)
-            except ValueError:  # also for a byte that is not UTF-8
+            except (ValueError, RecursionError):  # also for a byte that is not UTF-8
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("step"), int):
                 raise UserError(f"{log} line {number} is damaged. Remove that line.")

@@ -96,5 +96,5 @@ def check_has_reward(task: str | None, has_reward: bool) -> None:
     if entry(task).preferences and not has_reward:
         raise UserError(
             f"--task {task} has no gold answers. Train a reward model with --algo reward, and give its folder to "
-            "--reward. docs/rlhf.md has the three commands."
+            "--reward. docs/algorithms.md has the three commands."
         )

@@ -220,13 +220,15 @@ class Game(TextEnv):
         return _encodable(observation), float(reward), bool(terminated), bool(truncated)
 
     def _unpacked(self, method: str, result: Any, names: str) -> tuple[Any, ...]:
-        """The last value of each number in `info` is logged."""
+        """The last value of each number in `info` is logged, and so is the start of each text."""
         is_whole = isinstance(result, tuple | list) and len(result) == len(names.split())
         if not (is_whole and isinstance(result[-1], Mapping)):
             raise self.host.error(f"{method} must return ({names}), where info is a dict. It returned {brief(result)}")
         for name, value in result[-1].items():
             if _is_number(value) and abs(value) < _LARGEST_LOGGED:
                 self.log["info"][str(name)] = float(value)
+            elif isinstance(value, str) and name not in ("prefix", "suffix"):  # those are in the observation
+                self.log.setdefault("extras", {})[f"info {name}"] = value[:200]
         return tuple(result)
 
     def messages(self, episode: Episode) -> list[Message] | None:

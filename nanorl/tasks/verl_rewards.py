@@ -1,9 +1,9 @@
 """Reward functions in verl's two shapes: one call for each row, or one call with lists for the whole batch."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
+from nanorl.support.signatures import signature
 from nanorl.support.user_code import awaited
 from nanorl.tasks.reward_arguments import Arguments, accepted, own_copy
 
@@ -13,7 +13,7 @@ BATCHED = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
 def shape_of(function: Callable[..., Any]) -> tuple[str, ...]:
     """The names of its arguments, or none if it has TRL's shape."""
-    parameters = inspect.signature(function).parameters
+    parameters = signature(function).parameters
     if "solution_str" in parameters:
         return ONE_ROW
     return BATCHED if "solution_strs" in parameters else ()

@@ -1,1 +1,1 @@
-"""Tools that a model may call in the middle of an episode. docs/tools.md describes them."""
+"""Tools that a model may call in the middle of an episode. docs/environments.md describes them."""

@@ -6,7 +6,6 @@ inline     <<48/2=24>>, as in GSM8K, for one tool with one argument
 """
 
 import functools
-import inspect
 import json
 import re
 from dataclasses import replace
@@ -15,6 +14,7 @@ from typing import Any
 from nanorl.pretrained import Chat
 from nanorl.pretrained.chat import Message, offer_of, paragraphs, tagged
 from nanorl.support.console import UserError
+from nanorl.support.signatures import signature
 from nanorl.tools import parsing
 from nanorl.tools.functions import Call, Tools
 from nanorl.tools.schemas import schema
@@ -83,13 +83,13 @@ class Inline(Tags):
 
     def _offering_tools(self, chat: Chat) -> Chat:
         """The prompts stay as they are: a model learns this form from SFT."""
-        if len(self.tools) > 1 or not inspect.signature(*self.tools.values()).parameters:
+        if len(self.tools) > 1 or not signature(*self.tools.values()).parameters:
             raise UserError("--tool-format inline is for one tool with one argument. Use tags.")
         return chat
 
     def _read(self, text: str) -> Call:
         ((name, function),) = self.tools.items()
-        return Call(name, {next(iter(inspect.signature(function).parameters)): text})
+        return Call(name, {next(iter(signature(function).parameters)): text})
 
     def _written(self, call: Call) -> str:
         return f"<<{next(iter((call.arguments or {}).values()), '')}="

@@ -11,6 +11,7 @@ from nanorl.data.cells import size_of
 from nanorl.data.settings import TaskSettings, ToolSpec
 from nanorl.support import guest
 from nanorl.support.console import UserError, brief, warn
+from nanorl.support.signatures import signature
 from nanorl.support.user_code import awaited, describe, import_function, name_of
 from nanorl.tools.calculator import calculator
 from nanorl.tools.sandbox import python_tool
@@ -112,9 +113,9 @@ def run(tools: Tools, call: Call, seconds: float) -> Call:
         return failure(call, f"there is no tool {call.name!r:.50}. The tools are {', '.join(tools)}")
     function, began = tools[call.name], time.perf_counter()
     try:
-        bound = inspect.signature(function).bind(**copy.deepcopy(call.arguments))
+        bound = signature(function).bind(**copy.deepcopy(call.arguments))
     except TypeError as error:
-        return failure(call, f"{error}. The arguments are {', '.join(inspect.signature(function).parameters)}")
+        return failure(call, f"{error}. The arguments are {', '.join(signature(function).parameters)}")
     outcome = [failure(call, f"it ran for more than {seconds:g} seconds")]
     is_ours = str(function.__module__).startswith("nanorl.")
 

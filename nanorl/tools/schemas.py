@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from nanorl.support.console import UserError
+from nanorl.support.signatures import signature
 from nanorl.support.user_code import without_partial
 
 _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
@@ -22,9 +23,9 @@ def schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     That function refuses what lacks a hint or an `Args:` section. Here an argument without a hint is a string, and a
     docstring without that section gives its first paragraph and its `argument: ...` lines.
     """
-    signature = inspect.signature(function)
+    declared = signature(function)
     function = without_partial(function)
-    arguments = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    arguments = [p for p in declared.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     text = (inspect.getdoc(function) or "").strip()
     description, *rest = re.split(r"(Args|Returns|Raises):", text)
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
@@ -42,9 +43,9 @@ def schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     if required:
         parameters["required"] = required
     tool = {"name": name, "description": description.strip(), "parameters": parameters}
-    if is_google_style and signature.return_annotation is not signature.empty:
+    if is_google_style and declared.return_annotation is not declared.empty:
         words = {"description": sections["Returns"].strip()} if "Returns" in sections else {}
-        tool["return"] = _of_annotation(signature.return_annotation, function) | words
+        tool["return"] = _of_annotation(declared.return_annotation, function) | words
     return {"type": "function", "function": tool}
 
 
