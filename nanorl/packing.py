@@ -9,11 +9,9 @@ Here P Q is the prompt, a b and c are two completions, and . is padding.
 Matrix products then see each real token once. Attention alone needs the rows, and gathers them by `index`.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanorl.rollouts import Rollouts
 
@@ -38,10 +36,10 @@ class Packing:
         self.rows, self.positions = own.nonzero(as_tuple=True)  # [tokens] each
         self.tokens = batch.tokens[self.rows, self.positions]
 
-    def attend(self, layer: int, *inputs: Tensor, window: int | None = None, recurrence: Any = None) -> Tensor:
-        """softmax(q k^T / sqrt(head_dim)) v, where each token sees its own row up to itself."""
+    def attend(self, layer: int, *inputs: Tensor, window: int = 0, recurrence: nn.Module | None = None) -> Tensor:
+        """softmax(q k^T / sqrt(head_dim)) v, where each token sees its row up to itself, or its last `window` tokens."""
         if recurrence:  # it takes the place of attention in some layers: see families/recurrence.py
-            out = recurrence.from_the_start(*(unpack(x, self.index) for x in inputs))
+            out = recurrence(*(unpack(x, self.index) for x in inputs))
         else:
             q, k, v = inputs
             # Shared heads are repeated: without that, a GPU has a memory-saving kernel only for half precision.

@@ -115,7 +115,7 @@ class KVCache:
         packing = Packing(texts, texts.length)
         index = packing.index[text_of_row]  # [rows, time]
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
             keys, values = self.slots[layer, :, : len(index), :, : index.shape[1]]
             keys[:], values[:] = unpack(k, index), unpack(v, index)
             return packing.attend(layer, q, k, v, window=window)
@@ -129,16 +129,15 @@ class KVCache:
     def decode(self, tokens: Tensor, positions: Tensor, time: int) -> Tensor:  # [rows] each -> logits [rows, vocab]
         """Run the newest token of each row, against all that its slot holds. No row is longer than `time`."""
         row = torch.arange(len(tokens), device=tokens.device)
-        key_position, newest = torch.arange(time, device=tokens.device), positions[:, None, None, None]
-        visible = key_position <= newest
+        age = positions[:, None, None, None] - torch.arange(time, device=tokens.device)  # of each key
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-            seen = visible & (key_position > newest - window) if window else visible
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
+            visible = (age >= 0) & (age < window) if window else age >= 0
             keys, values = self.slots[layer, :, : len(row), :, :time]
             keys[row, :, positions], values[row, :, positions] = k, v
             # The query heads that share a key head act as several queries to it, so the cache is read once.
             q = q.unflatten(1, (k.shape[1], -1))  # [rows, kv_heads, queries, head_dim]
-            return F.scaled_dot_product_attention(q, keys, values, attn_mask=seen).flatten(1, 2)
+            return F.scaled_dot_product_attention(q, keys, values, attn_mask=visible).flatten(1, 2)
 
         return self.model(tokens, positions, self.states.stepping(attend))
 

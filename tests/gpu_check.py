@@ -35,6 +35,7 @@ from nanorl.pretrained import Pretrained
 from nanorl.rollouts import Rollouts
 from nanorl.run import hardware
 from nanorl.sampler import generate
+from tests import families, gpu_families
 from tests.gpu_speed import QWEN_VOCAB, Speed, both_passes, is_real_card
 from tests.support import (
     CPU,
@@ -89,6 +90,8 @@ class Checks:
         for kind in KINDS:
             for dtype in self.dtypes:
                 yield f"parity with the CPU, {kind}, {dtype}", partial(self.parity, kind, dtype)
+        for kind in families.CONFIGS:
+            yield f"family, {kind}", partial(self.family, kind)
         yield "CUDA graphs against eager decoding", self.graphs
         yield "two threads that sample from one model", self.threads
         yield "CUDA graphs share no memory between models", self.freed_graphs
@@ -130,6 +133,10 @@ class Checks:
         ours, twin = [x[-5:] for x in both_passes(*fused, logits)], both_passes(*TWINS, logits[-5:])
         torch.testing.assert_close(ours, list(twin), atol=2e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
         return f"{rows:,} x {logits.shape[1]:,}"
+
+    def family(self, kind):
+        self.needs_a_real_card()  # tests/simulated_gpu/test_families.py runs the cheaper parts
+        return gpu_families.whole(self.scratch, kind, self.device, self.half)
 
     def offsets(self):
         self.needs_a_real_card()

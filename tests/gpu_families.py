@@ -1,26 +1,24 @@
-"""Every family on the default device: `python -m tests.gpu_families`. It prints a row for each check.
+"""The checks of each family in `make gpu-check`.
 
 The scheduler, with its kernels and CUDA graphs, must agree with the plain sampler and with the trainer.
 """
 
-import sys
-import tempfile
-import time
-import traceback
-from pathlib import Path
 from unittest import mock
 
 import torch
 
 from nanorl import Hyperparameters, Learner, LoRA, Rollouts, Trainer, token_logprobs
-from nanorl.engine import graphs, scheduler, self_check
+from nanorl.engine import graphs, scheduler
 from nanorl.losses.grpo import GRPO
 from nanorl.pretrained import Pretrained
-from nanorl.run import hardware
-from tests.families import CONFIGS, episodes_of_many_lengths, random_family
+from tests.families import episodes_of_many_lengths, random_family
 
 HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 88}  # one shape, so Triton compiles once
 MEAN_GAP = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.01}  # nats a token
+
+
+def model_of(folder, kind):
+    return Pretrained(random_family(folder / kind, kind, **HEADS))
 
 
 def gap(batch, logp):
@@ -68,31 +66,11 @@ def grpo_steps(source, device, dtype):
             trainer.step(batch)
         after = learner.unsharded().blocks[-1].state_dict()
         assert learner.steps == 2 and any(not torch.equal(after[name], before[name]) for name in before)
-    return f"gap after a step {distance:.1e}"
 
 
-def checks(folder, kind, half=torch.bfloat16):
-    source = Pretrained(random_family(folder / kind, kind, **HEADS))
-    device = hardware.choose_device("auto", source.arch)
-    yield "float32", lambda: agreement(source, device, torch.float32)
-    yield "16 bits", lambda: agreement(source, device, half)
-    yield "GRPO", lambda: grpo_steps(source, device, half)
-
-
-def main():
-    failures = 0
-    with tempfile.TemporaryDirectory() as folder:
-        for kind in sys.argv[1:] or CONFIGS:
-            for title, check in checks(Path(folder), kind):
-                began = time.perf_counter()
-                try:
-                    outcome = f"ok      {check()}"
-                except Exception:
-                    outcome, failures = f"FAILED\n{traceback.format_exc(-8)}", failures + 1
-                print(f"{kind:17} {title:8} {time.perf_counter() - began:4.1f} s  {outcome}", flush=True)
-    print(f"{failures} failed. Fast paths that fell back: {', '.join(self_check.failed) or 'none'}.")
-    sys.exit(bool(failures or self_check.failed))
-
-
-if __name__ == "__main__":
-    main()
+def whole(folder, kind, device, half):
+    """A row of the table, with its figures for 16 bits."""
+    source = model_of(folder, kind)
+    agreement(source, device, torch.float32)
+    grpo_steps(source, device, half)
+    return agreement(source, device, half)

@@ -137,7 +137,9 @@ def test_gpt2_fills_its_last_position_and_refuses_a_longer_text(folders):
     net, prompts = Pretrained(folders["gpt2"]).load(), [[1] * 140, [2] * 3]
     for engine in (scheduled(False), drawing_ahead()):
         with engine:
-            assert len(generate(net, prompts, [0, 1], max_new_tokens=11, stop_ids=())[0].completion) == 11
+            # The second row has more tokens left after its turn, so the first draws ahead, past the last position.
+            games = [[Turns(prompt, [turn, 99])] for prompt, turn in zip(prompts, (3, 1), strict=True)]
+            assert len(play(net, games, [0, 1], Sampling(max_new_tokens=11))[0].completion) == 11
             with pytest.raises(UserError, match="only 150 positions, and a text needs 151"):
                 generate(net, prompts, [0, 1], max_new_tokens=12, stop_ids=())
     with pytest.raises(UserError, match="only 150 positions"):

@@ -23,7 +23,7 @@ class GatedConvolution(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         b, c, u = self.into(x)[:, None].chunk(3, dim=-1)  # [tokens, 1, width] each
-        return self.back((c * self.convolution(attend, b * u))[:, 0])
+        return self.back((c * self.convolution.through(attend, b * u))[:, 0])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,11 +73,12 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         qkv, gate, strength, time = self.into(x).split(self.stacked["into"], dim=-1)
-        q, k, v = precise(F.silu(self.convolution(attend, qkv[:, None])[:, 0])).split(self.qkv_sizes, dim=-1)
+        qkv = self.convolution.through(attend, qkv[:, None])[:, 0]
+        q, k, v = precise(F.silu(qkv)).split(self.qkv_sizes, dim=-1)
         q, k = self._unit_heads(q) * self.key_dim**-0.5, self._unit_heads(k)
         log_a = -precise(self.log_rate).exp() * F.softplus(precise(time) + self.time_bias)  # as in Mamba 2
         b = precise(strength).sigmoid()
-        out = self.rule(attend, q, k, v.unflatten(1, (self.heads, -1)), log_a[..., None], b[..., None])
+        out = self.rule.through(attend, q, k, v.unflatten(1, (self.heads, -1)), log_a[..., None], b[..., None])
         return self.back(self.head_norm(out).flatten(1) * F.silu(gate))
 
     def _unit_heads(self, x: Tensor) -> Tensor:  # -> [tokens, heads, key_dim]

@@ -18,7 +18,7 @@ class Recurrence(nn.Module):
     state_shape: tuple[int, ...]  # for one text. A state starts at zero, and is at least float32.
     kept: int  # about how many float32 numbers it keeps of each token, for the backward pass
 
-    def forward(self, attend: Attend, *inputs: Tensor) -> Tensor:  # [tokens, heads, features] each
+    def through(self, attend: Attend, *inputs: Tensor) -> Tensor:  # [tokens, heads, features] each
         return attend(self.layer, *inputs, recurrence=self)
 
     def scan(self, state: Tensor, length: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,8 @@ class Recurrence(nn.Module):
     def blank(self, rows: int, like: Tensor) -> Tensor:
         return like.new_zeros(rows, *self.state_shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
-    def from_the_start(self, *inputs: Tensor) -> Tensor:  # [rows, heads, time, features] each
+    def forward(self, *inputs: Tensor) -> Tensor:  # [rows, heads, time, features] each
+        """Whole rows, from their start."""
         state, outputs = self.blank(len(inputs[0]), inputs[0]), []
         for chunk in zip(*(x.split(CHUNK, dim=2) for x in inputs), strict=True):
             out, state = self.scan(state, torch.full((len(state),), chunk[0].shape[2], device=state.device), *chunk)

@@ -81,7 +81,8 @@ def read_stop_ids(folder: Path, own: int | None) -> list[int]:
     """The tokenizer's `own` EOS token comes first. SFT teaches that one, unless a chat template writes another."""
     stops = [own]
     for name in ("generation_config.json", "config.json"):
-        ids = _optional(folder / name).get("eos_token_id")
+        config = _optional(folder / name)
+        ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))  # beside a vision tower
         stops += ids if isinstance(ids, list) else [ids]
     return list(dict.fromkeys(stop for stop in stops if stop is not None))
 

@@ -36,6 +36,11 @@ def calls_in(text: str, parameters: Parameters) -> list[Call]:
     return calls
 
 
+def before_calls(text: str) -> str:
+    """What the model says in a turn that has calls. A bare call is the whole turn."""
+    return text[: min((text.index(opener) for opener in OPENERS if opener in text), default=0)].rstrip()
+
+
 def _between(text: str, opener: str, closer: str) -> list[str]:
     return [part.partition(closer)[0] for part in text.split(opener)[1:]]
 

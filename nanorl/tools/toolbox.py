@@ -6,7 +6,7 @@ from nanorl.data.settings import TaskSettings
 from nanorl.pretrained import Chat
 from nanorl.pretrained.chat import Message
 from nanorl.rollouts import Episode
-from nanorl.tools import functions
+from nanorl.tools import functions, parsing
 from nanorl.tools.calculator import calculator
 from nanorl.tools.formats import Template, as_tool_calls, choose_format
 from nanorl.tools.functions import Call, Tools
@@ -57,7 +57,7 @@ class Toolbox:
         for turn, ids in enumerate(([token for token, _ in pairs] for acted, pairs in runs if acted), 1):
             made, text = [call for call in calls if call.turn == turn], self.chat.text(ids)
             if made:
-                text = text.partition("<tool_call>")[0].rstrip() if "<tool_call>" in text else ""
+                text = parsing.before_calls(text)
             messages.append(
                 {"role": "assistant", "content": text} | ({"tool_calls": as_tool_calls(made)} if made else {})
             )

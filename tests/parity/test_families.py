@@ -14,12 +14,15 @@ from nanorl.pretrained import Pretrained, layout, open_model
 from nanorl.pretrained.adapter import Adapter
 from nanorl.run.models import with_scalar_head
 from nanorl.support.files import read_json
+from nanorl.tools.calculator import calculator
+from nanorl.tools.formats import as_tool_calls, choose_format
 from tests.families import CONFIGS, NARROW, episodes_of_many_lengths, random_family
 from tests.parity.test_peft import their_adapter, their_logits
 from tests.parity.test_transformers import IDS, assert_same_model, load_theirs
 from tests.support import CPU, logits
 from tests.test_engine import scheduled
 
+GRANITE = "ibm-granite/granite-4.0-350m"
 assert_close = functools.partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
 
 
@@ -165,6 +168,7 @@ def base_model(kind, path):
     whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.save_pretrained(path)
+    (path / "generation_config.json").unlink()  # Qwen3.5 names its stop token only in its text model's config
     return path
 
 
@@ -191,6 +195,7 @@ def test_adapters_go_to_peft_and_come_from_it(base, tmp_path):
     assert (expected - logits(source.load(), IDS)).abs().max() > 0.01
     assert_close(their_logits(peft.PeftModel.from_pretrained(load_theirs(base), tmp_path / "adapter")), expected)
     assert_close(their_logits(load_whole(tmp_path / "model")), expected)
+    assert Pretrained(tmp_path / "model").tokenizer.stop_ids == source.tokenizer.stop_ids
     assert_close(logits(open_model(str(tmp_path / "adapter")).load(), IDS), expected)
 
     targets = read_json(tmp_path / "adapter" / "adapter_config.json")["target_modules"]
@@ -220,7 +225,7 @@ def test_a_reward_model_scores_the_same_there(base, tmp_path):
         assert_close(theirs(input_ids=batch.tokens).logits[0], score)
 
 
-@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "openai-community/gpt2"])
+@pytest.mark.parametrize("name", [GRANITE, "openai-community/gpt2"])
 @pytest.mark.integration
 def test_a_real_checkpoint_gives_the_same_ids_logits_and_greedy_text(name):
     source, text = Pretrained(name), "Zoë has 12 apples,\n and eats 5. How many are left?"
@@ -231,3 +236,19 @@ def test_a_real_checkpoint_gives_the_same_ids_logits_and_greedy_text(name):
         )
     assert ids == tokenizer(text)["input_ids"]
     assert_same_model(source.load(), load_theirs(source.folder, dtype=torch.float32), ids, atol=1e-3)
+
+
+@pytest.mark.integration
+def test_granite_calls_the_calculator_through_its_own_template():
+    source, question = Pretrained(GRANITE), [{"role": "user", "content": "What is 481 * 875?"}]
+    template = choose_format("auto", source.tokenizer, {"calculator": calculator})
+    prompt, stop_ids = template.chat.encode_prompt(question), source.tokenizer.stop_ids
+    (episode,) = generate(source.load(), [prompt], [0], max_new_tokens=40, stop_ids=stop_ids, temperature=0)
+    (call,) = template.calls(episode.completion)
+    assert (call.name, str(calculator(**call.arguments))) == ("calculator", "420875")
+
+    ours = prompt + episode.completion + template.reply([call._replace(result="420875")])
+    turns = [{"role": "assistant", "tool_calls": as_tool_calls([call])}, {"role": "tool", "content": "420875"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder)
+    theirs = tokenizer.apply_chat_template(question + turns, tools=template.chat.tools, add_generation_prompt=True)
+    assert ours == theirs["input_ids"]

@@ -11,12 +11,14 @@ from tests.simulated_gpu import simulated_card
 from tests.support import train
 
 pytestmark = pytest.mark.simulated_gpu
+CUDA = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_on_an_h100_the_sampler_replays_graphs_and_agrees_with_the_trainer(kind, tmp_path):
+    source = gpu_families.model_of(tmp_path, kind)
     with simulated_card("H100") as card:
-        dict(gpu_families.checks(tmp_path, kind))["16 bits"]()
+        gpu_families.agreement(source, CUDA, torch.bfloat16)
         out = train(tmp_path / kind, tmp_path / "run", device="cuda", dtype="bfloat16", steps=2, eval_problems=1)
         assert card.counts["replays"] > 60 and not self_check.failed
     assert all(row["speed/mfu"] > 0 and row["gap/mean"] < 0.05 for row in list(read_log(out / "metrics.jsonl"))[1:])
@@ -25,5 +27,5 @@ def test_on_an_h100_the_sampler_replays_graphs_and_agrees_with_the_trainer(kind,
 @pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_moe", "qwen3_5_text"])
 def test_on_a_t4_they_train_in_float16(kind, tmp_path):
     with simulated_card("T4") as card:
-        dict(gpu_families.checks(tmp_path, kind, torch.float16))["GRPO"]()
+        gpu_families.grpo_steps(gpu_families.model_of(tmp_path, kind), CUDA, torch.float16)
         assert bool(card.counts["replays"]) == (kind != "qwen3_moe") and not self_check.failed
