@@ -37,7 +37,7 @@ class Packing:
         self.tokens = batch.tokens[self.rows, self.positions]
 
     def attend(self, layer: int, *inputs: Tensor, window: int = 0, recurrence: nn.Module | None = None) -> Tensor:
-        """softmax(q k^T / sqrt(head_dim)) v, where each token sees its row up to itself, or its last `window` tokens."""
+        """softmax(q k^T / sqrt(head_dim)) v, where each token sees its row up to itself, or the last `window` ones."""
         if recurrence:  # it takes the place of attention in some layers: see families/recurrence.py
             out = recurrence(*(unpack(x, self.index) for x in inputs))
         else:
