@@ -37,7 +37,7 @@ def by_setting(logs: Sequence[Log]) -> dict[str, list[Log]]:
         for name in _WITH_PATHS:
             setting[f"{name} checksum"] = setting[name]
             setting[name] = first_names.setdefault(f"{name} {setting[name]}", names[name])
-        shown[key] = setting
+        shown[key] = dict(sorted(setting.items()))
     given = {name for log in logs for name in log.config.get("given") or ()}
     others = {name: [log] for log, name in zip(logs, short_names(logs), strict=True) if not log.settings}
     return dict(zip(_labels(list(shown.values()), given), groups.values(), strict=True)) | others
@@ -117,7 +117,7 @@ def _labels(settings: list[Setting], given: set[str]) -> list[str]:
 
     names = list(dict.fromkeys(["algo", *(name for setting in settings for name in setting)]))
     shown = [name for name in names if name.partition(".")[0] in given and distinct([name]) > 1]
-    for name in sorted(names, key=lambda name: name == "code" or name.endswith(" checksum")):
+    for name in sorted(names, key=lambda name: (name.endswith(" checksum"), name == "code", ":" in name)):
         if distinct([*shown, name]) > distinct(shown):
             shown.append(name)
     return [

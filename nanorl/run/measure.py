@@ -23,7 +23,7 @@ _REPEATED += ["reward", "seed", "max_prompt_tokens", "eval_problems"]
 
 def run_on_same_problems(model: Inheritance, chosen: dict[str, Any]) -> dict[str, Any]:
     """The settings of the model's run, if the problems are that run's. Only then do its columns and rewards fit."""
-    if not model.run or "temperature" not in model.settings:
+    if not model.run:
         return {}
     run = run_folder.saved_config(model.run)["settings"]
     asked = with_full_paths({name: chosen.get(name) for name in ("task", "env")}, Path.cwd())

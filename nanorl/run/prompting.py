@@ -38,9 +38,9 @@ def prompting_in(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def carried_by(record: Mapping[str, Any]) -> dict[str, Any]:
-    """What goes with the models of the run that has this config.json. Learning from pairs samples nothing."""
+    """What goes with the models of the run that has this config.json."""
     settings = record["settings"]
-    measure = {} if settings["algo"] in ("dpo", "reward") else {name: settings[name] for name in _MEASURE}
+    measure = {name: settings[name] for name in _MEASURE}
     return prompting_in(settings | {"raw": settings["raw"] or record["raw_text"]}) | measure
 
 
