@@ -1,19 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-course test-integration test-slow lint gpu-check
+.PHONY: demo test test-course test-integration test-simulated-gpu test-slow lint gpu-check
 
 demo: .venv/runtime
 	$(BIN)/python train.py --algo grpo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' --ignore tests/course
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration and not simulated_gpu' --ignore tests/course
 
 test-course: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not integration' tests/course
 
 test-integration: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'
+
+test-simulated-gpu: .venv/dev
+	$(BIN)/pytest -n 2 --dist worksteal -m simulated_gpu
 
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow -n 2 -v
@@ -31,6 +34,7 @@ gpu-check:
 
 # These two files mark what has been installed. torch comes first, so that it chooses triton's version.
 .venv/runtime: pyproject.toml
+	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit('nanorl needs Python 3.11 to 3.14. Name one, as in: make demo PYTHON=python3.14')"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable .

@@ -1,5 +1,6 @@
 """Compiles every kernel to cubins, with no GPU. It needs its own process, in which Triton is not interpreting."""
 
+import importlib
 import itertools
 import subprocess
 import tempfile
@@ -36,7 +37,7 @@ TYPES = {  # any other argument points at float32
     "i32": "row_stride q_stride k_stride v_stride x_stride table_stride rows",
     "fp32": "temperature scale eps direction",
 }
-SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one program
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program
 
 
 def compiled(kernel, constants, in_dtype, dtype, capability):
@@ -56,8 +57,18 @@ def spilled_bytes(result):
     return int(usage.partition("STACK:")[2].split()[0])
 
 
+def every_kernel():
+    """Those that Python launches. Other functions of Triton are compiled as parts of these."""
+    for path in Path(draw.__file__).parent.glob("*.py"):
+        for name, value in vars(importlib.import_module(f"nanorl.kernels.{path.stem}")).items():
+            if isinstance(value, triton.JITFunction) and f"{name}[" in path.read_text(encoding="utf-8"):
+                yield value
+
+
 if __name__ == "__main__":
-    for (kernel, *given), capability in itertools.product(KERNELS, (75, 80, 86, 90)):
+    missing = set(every_kernel()) - {kernel for kernel, *_ in KERNELS}
+    assert not missing, f"add these to KERNELS: {missing}"
+    for (kernel, *given), capability in itertools.product(KERNELS, (75, 80, 86, 89, 90)):
         for dtype in ("*fp32", "*fp16" if capability == 75 else "*bf16"):  # what --dtype auto may choose there
             result = compiled(kernel, *given, dtype, capability)
             ptx = result.asm["ptx"]

@@ -1,4 +1,4 @@
-"""The library is laid out as docs/architecture.md says, and the README's reading path is true."""
+"""The library is laid out as docs/contributing.md says, and the README's reading path is true."""
 
 import ast
 import graphlib
@@ -22,6 +22,7 @@ CORE = sorted(
 LAYOUT = [  # from the ground up: each line may import from itself, and from the lines before it
     "support",
     "model packing rollouts limits env drawing lora hyperparameters defaults losses",
+    "families",
     "kernels engine",
     "sampler logprobs learner checks collect loop",
     "storage",

@@ -1,4 +1,4 @@
-"""The defaults that follow the device, and the memory estimate. A GPU is played by stand-ins for torch's answers."""
+"""The defaults that follow the device, and the memory estimate."""
 
 import subprocess
 from dataclasses import replace
@@ -9,69 +9,17 @@ import pytest
 import torch
 
 from nanorl import Architecture, Config, UserError
-from nanorl.pretrained import Pretrained
 from nanorl.run import hardware, memory
 from nanorl.run.memory import GB
 from nanorl.storage import run_folder
 from nanorl.support.given import given
-from tests.support import CPU, PYTHIA, SMOLLM, resume, train
+from tests.support import CPU, resume, train
 
 CUDA = torch.device("cuda")
 T4, COLAB_RAM = 15.8 * GB, 13 * GB
 QWEN = {"vocab": 151_936, "layers": 28, "head_dim": 128, "tied": True}
 QWEN_1_5B = Architecture(**QWEN, width=1536, heads=12, kv_heads=2, mlp_width=8960)
 QWEN3_0_6B = Architecture(**QWEN, width=1024, heads=16, kv_heads=8, mlp_width=3072, qk_norm=True)
-
-
-@pytest.fixture
-def card(monkeypatch):
-    """A card of any generation, whose models are really on the CPU."""
-    card, probe = SimpleNamespace(capability=(7, 5)), hardware._probe
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    monkeypatch.setattr(hardware, "capacity", lambda device: T4)
-    monkeypatch.setattr(hardware, "_probe", lambda model, device, dtype: probe(model, CPU, dtype))
-    return card
-
-
-def test_auto_takes_float16_on_a_card_without_bf16_if_the_model_tolerates_it(card, monkeypatch, capsys):
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.float16
-    monkeypatch.setattr(hardware, "_TOLERANCE", 0.05)  # in float16, this Pythia moves by 0.09 and SmolLM2 by 0.003
-    assert hardware.choose_dtype("auto", Pretrained(PYTHIA), CUDA) == torch.float32
-    assert "float16 moves this model's log-probs" in capsys.readouterr().err
-    card.capability = (8, 0)
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.bfloat16
-
-
-def test_a_model_too_large_to_compare_is_still_checked_for_overflow(card, monkeypatch):
-    monkeypatch.setattr(hardware, "capacity", lambda device: 0.4 * GB)
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([-1.0]))
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA) == torch.float16
-    assert hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA, may_be_float16=False) == torch.float32
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([-1.0, torch.nan]))
-    with pytest.raises(UserError, match="overflows in float16"):
-        hardware.choose_dtype("auto", Pretrained(SMOLLM), CUDA)
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "error", "expected"),
-    [
-        ((8, 0), torch.float32, 0.01, True),
-        ((8, 0), torch.float32, 0.5, False),
-        ((7, 5), torch.float32, 0.01, False),
-        ((8, 0), torch.bfloat16, 0.01, False),
-    ],
-)
-def test_tf32_is_on_only_for_the_run_and_only_if_the_probe_passes(
-    capability, dtype, error, expected, card, monkeypatch
-):
-    def is_on():
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-    card.capability = capability
-    monkeypatch.setattr(hardware, "_probe", lambda *_: torch.tensor([error * is_on()]))
-    with hardware.tf32_if_tolerated(SimpleNamespace(arch=QWEN_1_5B), CUDA, dtype):
-        assert is_on() == expected
-    assert not is_on()
 
 
 def test_apples_gpu_is_used_only_when_it_is_asked_for(monkeypatch):
@@ -113,6 +61,13 @@ def test_on_colab_offloading_does_not_fit_in_ram_and_lora_is_the_first_advice():
     assert on_a_gpu(replace(config, lora_rank=8)).fits(T4, COLAB_RAM)
 
 
+def test_the_padded_batch_counts_in_full_on_every_rank():
+    config = Config(recipe="tool-math", data="train.parquet", eval_data="test.parquet")
+    needed = memory.estimate(config, QWEN_1_5B, device="cuda", itemsize=2, ranks=8, prompt=2048, sampler_rows=48)
+    assert needed.held["the padded batch"] > 186 * 512 * 16 * (2048 + 10240)  # an H100 held 186 bytes for each cell
+    assert "lower --prompts-per-step" in needed.advice
+
+
 def test_the_t4_recipe_is_estimated_to_fit():
     assert on_a_gpu(Config(recipe="gsm8k-qwen3-lora"), QWEN3_0_6B).fits(0.8 * T4, 0.8 * COLAB_RAM)
 
@@ -136,9 +91,9 @@ def test_the_micro_batch_grows_with_a_gpus_free_memory_unless_someone_has_chosen
 def test_short_prompts_among_long_ones_raise_the_estimate():
     config = Config(model="any", task="gsm8k", lora_rank=8, prompts_per_step=32, micro_batch_tokens=16384)
     estimate = partial(memory.estimate, config, QWEN3_0_6B, device="cuda", itemsize=2, ranks=1, sampler_rows=8)
-    assert (
-        estimate(prompt=512, shortest_prompt=50).total == estimate(prompt=50).total > 1.3 * estimate(prompt=512).total
-    )
+    mixed = estimate(prompt=512, shortest_prompt=50)
+    assert mixed.total >= estimate(prompt=50).total > 1.3 * estimate(prompt=512).total
+    assert mixed.phases[memory._UPDATING] == estimate(prompt=50).phases[memory._UPDATING]
 
 
 def test_a_run_saves_the_micro_batch_that_it_chose_and_a_resume_keeps_it(model, tmp_path, monkeypatch):
