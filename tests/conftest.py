@@ -34,6 +34,14 @@ def pytest_addoption(parser):
     parser.addoption("--vectors", type=Path, help="another file of cases for tests/parity/test_vectors.py")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """So that no test writes to the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NANORL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a small random Llama."""

@@ -18,15 +18,8 @@ TEMPLATE = "{{ mood }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% end
 PROMPTED = {"prompt_template": "Q: {prompt} A:", "system_prompt": "Be brief.", "chat_arg": ["mood=calm"]}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NANORL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(scope="module")
-def project(tmp_path_factory, cache):
+def project(tmp_path_factory):
     """A LoRA run with every way of prompting, and with a measure of its own."""
     folder = tmp_path_factory.mktemp("project")
     (random_model(folder / "base") / "chat_template.jinja").write_text(TEMPLATE)
@@ -72,6 +65,15 @@ def test_it_repeats_it_on_a_task_a_game_and_a_file_that_was_split(problems, mode
         problems = {"data": write_rows(tmp_path / "rows.jsonl", [{"prompt": f"p{n}"} for n in range(30)])}
     run = train(model, tmp_path / "run", **problems, steps=0)
     assert_repeats(run, *evaluate(capsys, tmp_path / "out", model=run, **problems))
+
+
+def test_a_new_file_with_the_same_columns_gets_the_runs_columns_and_reward_for_every_row(project, tmp_path, capsys):
+    rows = [{"asked": f"new {n}", "answer": "1"} for n in range(9)]
+    run, alike = project / "run", write_rows(tmp_path / "alike.jsonl", rows)
+    _, lines = evaluate(capsys, tmp_path / "alike", model=run, data=alike, samples=1)
+    assert len(lines) == 9 and lines[0]["rewards"].keys() == {"odd_share"}
+    unlike = write_rows(tmp_path / "unlike.jsonl", [{"question": "other", "answer": "1"}])
+    assert evaluate(capsys, tmp_path / "unlike", model=run, data=unlike)[1][0]["rewards"].keys() == {"answer"}
 
 
 def test_an_older_runs_settings_come_from_its_config(project, tmp_path, capsys):

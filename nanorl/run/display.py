@@ -173,7 +173,8 @@ class Display:
         say(f"to read the rollouts token by token, open {out / 'report.html'} in a browser")
         if in_notebook() and speaks() and not self.config.quiet:
             importlib.import_module("IPython.display").display(page.Page([self._log]))
-        say(f"done. The curves are in {out / 'curves.png'}, and the model in {out / 'model'}")
+        rounded = "" if self.config.export_dtype == "float32" else f", rounded to {self.config.export_dtype}"
+        say(f"done. The curves are in {out / 'curves.png'}, and the model in {out / 'model'}{rounded}")
 
 
 def _warn_of_skipped_critic_updates(step: int, epochs: list[list[Update]], trainer: Trainer) -> None:

@@ -201,7 +201,7 @@ def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained:
     if has_no_ratio and algorithm.source == "samples" and config.epochs * config.mini_batches > 1:
         algo = described(config.algo)
         warn(f"{algo} has no ratio, so every update of a batch after the first is off policy and biased.")
-    if config.model and tiny.is_tiny(pretrained) and "lr" not in given(config):
+    if config.steps and config.model and tiny.is_tiny(pretrained) and "lr" not in given(config):
         suitable = tiny.defaults(algorithm, config.task)["lr"]
         if config.lr < suitable / 10:
             warn(

@@ -20,7 +20,7 @@ from nanorl.run import hardware
 from nanorl.run.assembly import Assembly, Work, assemble, load_work
 from nanorl.run.display import describe, describe_size, turn_by_turn
 from nanorl.run.hardware import Dtype
-from nanorl.run.measure import default_measure, run_on_same_problems
+from nanorl.run.measure import default_measure, run_on_like_problems
 from nanorl.run.policy import GenerateSettings, answers
 from nanorl.run.prompting import PROMPTING, Inheritance, announce
 from nanorl.storage import run_folder
@@ -34,7 +34,7 @@ from nanorl.tasks.loading import load_split, some_of
 from nanorl.tasks.rewards import reward_specs
 from nanorl.tools.functions import tool_class
 
-_ANNOUNCED = (*PROMPTING, "temperature", "max_new_tokens", "samples", "eval_problems", "seed", "reward", "env")
+_ANNOUNCED = (*PROMPTING, "temperature", "max_new_tokens", "samples", "seed", "reward", "env")
 _SEEDS, _SHOWN = 100, 3  # without --eval-problems: an environment's problems, and the episodes that are printed
 
 
@@ -150,14 +150,16 @@ class _Streamer:
 
 def _evaluate(config: SampleConfig, name: str) -> None:
     chosen, usual, inheritance = given(config), defaults_of(SampleConfig), Inheritance.of(name)
-    run = run_on_same_problems(inheritance, chosen)
+    run = run_on_like_problems(inheritance, chosen)
     defaults = checked_as_flags(SampleConfig, default_measure(inheritance, run, chosen))
     announce(name, {key: value for key, value in defaults.items() if key in _ANNOUNCED and value != usual[key]})
     config = replace(config, **defaults)
     catalog.check_has_reward(config.task, bool(config.reward))
     was_split = bool(run and config.data and not run["eval_data"]) and "eval_problems" not in chosen
     if was_split:
-        note("the run trained on this data, so only its held-out rows count. --eval-problems N takes N of all rows.")
+        note(
+            "the run trained on this data, so only its held-out rows count. To mix in the others, give --eval-problems."
+        )
     problems = load_split(config.task, config.data, None, config, hold_out=was_split).held_out
     count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))
     problems = some_of(problems, count, with_copies="eval_problems" in chosen)  # a run counts rows
