@@ -144,7 +144,7 @@ class Display:
     def _once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warn(printable(message))
+            warn(message)
 
     def evaluation(self, step: int, figures: dict[str, float], episodes: Sequence[Episode], show_answers: bool) -> None:
         say(f"step {step}, {self._evaluated}: {describe(figures, 'eval/', self._by_check)}")

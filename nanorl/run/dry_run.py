@@ -11,7 +11,7 @@ from nanorl.run import hardware, resuming
 from nanorl.run.config import Config, values_of
 from nanorl.run.plan import Plan, make_plan
 from nanorl.run.saved_settings import python_objects
-from nanorl.support.console import brief, printable, say
+from nanorl.support.console import brief, say
 from nanorl.support.flags import as_flags
 from nanorl.support.given import given
 from nanorl.support.settings import defaults_of
@@ -38,7 +38,7 @@ def dry_run(config: Config) -> None:
 def _show_first_row(plan: Plan) -> None:
     chat, first = plan.task.rules.chat, plan.task.rows[0]
     if plan.algorithm.source == "samples":
-        say(f"the first prompt, {len(first.prompt)} tokens:\n{printable(chat.decode(first.prompt, special=True))}")
+        say(f"the first prompt, {len(first.prompt)} tokens:\n{chat.decode(first.prompt, special=True)}")
     elif plan.algorithm.source == "pairs":
         say(f"the first pair, {first.problem.place}. Its two texts share what is outside « and ».")
         for name, episode in zip(("chosen", "rejected"), first.given, strict=True):
@@ -57,7 +57,7 @@ def _try_an_answer(task: TextTask) -> None:
         episode = Episode(env.reset(), completion=chat.encode_part(text) + chat.stop_ids[:1], finished=True)
         observation = env.step(episode.completion).observation if env.host else ()
         if observation:
-            reply = printable(chat.decode(observation, special=True))
+            reply = chat.decode(observation, special=True)
             say(f"after the action {brief(text)}, the model reads:\n{reply}")
         task.score([env], [episode], step=0)
     for name, value in episode.log["rewards"].items():
@@ -70,7 +70,7 @@ def _marked(episode: Episode, chat: Chat) -> str:
         part = chat.decode([token for token, _ in run], special=True)
         text += f"«{part}»" if acted else part
     tokens = len(episode.prompt) + len(episode.completion)
-    return f"{tokens} tokens, {sum(episode.acted)} of them marked:\n{printable(text)}"
+    return f"{tokens} tokens, {sum(episode.acted)} of them marked:\n{text}"
 
 
 def _show_settings(config: Config) -> None:

@@ -13,7 +13,7 @@ from nanorl.data.settings import TaskSettings
 from nanorl.run.paths import with_full_paths
 from nanorl.run.prompting import PROMPTING, Inheritance
 from nanorl.storage import run_folder
-from nanorl.support.console import UserError, note, printable
+from nanorl.support.console import UserError, note
 from nanorl.support.settings import as_items, checked_as_flags
 from nanorl.tasks import catalog
 
@@ -77,6 +77,6 @@ def default_measure(model: Inheritance, run: dict[str, Any], chosen: dict[str, A
     values = {name: value for name, value in values.items() if name not in chosen} | model.prompting(settled | chosen)
     model.check_may_load("env", values.get("env"))
     if not model.may_load("reward", values.get("reward")):
-        note(printable(f"the run's reward is not loaded unless you give it: {', '.join(values.pop('reward'))}"))
+        note(f"the run's reward is not loaded unless you give it: {', '.join(values.pop('reward'))}")
         values.pop("reward_arg", None)
     return values

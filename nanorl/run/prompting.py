@@ -17,7 +17,7 @@ from nanorl.report.headline import source_and_weight
 from nanorl.run.paths import paths_in
 from nanorl.run.saved_settings import described
 from nanorl.storage import run_folder
-from nanorl.support.console import UserError, flag, note, printable
+from nanorl.support.console import UserError, flag, note
 from nanorl.support.files import digest
 from nanorl.support.flags import as_flags
 from nanorl.support.settings import as_items, checked_as_flags
@@ -105,4 +105,4 @@ def _permit(run: Path, spec: str) -> Path:
 def announce(model: str, inherited: Mapping[str, Any]) -> None:
     if inherited:
         switch = "\nTo switch one off, give it as none, or give --no-raw." if inherited.keys() & PROMPTING else ""
-        note(printable(f"defaults for {model}: {as_flags(inherited)}{switch}"))
+        note(f"defaults for {model}: {as_flags(inherited)}{switch}")

@@ -17,7 +17,7 @@ from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import python_objects
 from nanorl.storage import checkpoints, run_folder, upgrade
 from nanorl.support import signals
-from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, printable, say, warn
+from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, say, warn
 from nanorl.support.flags import as_flags
 
 
@@ -156,7 +156,7 @@ class Checkpointing:
             with self._saving_on_a_stop():
                 parallel.gather(fail)  # the other ranks are waiting in a gather for that function's result
         except Exception as error:
-            note(printable(str(error)))
+            note(str(error))
         finally:
             signals.end_process(stop.status)
 
