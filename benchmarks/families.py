@@ -40,6 +40,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 8, "vocab_size": 100, "head_dim": 16}
 Work = Callable[[], object]
 
 
@@ -69,7 +70,7 @@ def sides(config: dict[str, Any], folder: str) -> dict[str, tuple[Work, Work]]:
         logits.float().log_softmax(-1).gather(-1, batch.tokens[:, -NEW_TOKENS:, None]).sum().backward()
         theirs.zero_grad()
 
-    return {"sampling": (we_sample, they_sample), "update": (we_update, they_update)}
+    return {"Sampling": (we_sample, they_sample), "Forward and backward": (we_update, they_update)}
 
 
 def seconds(work: Work) -> float:
@@ -81,20 +82,20 @@ def seconds(work: Work) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="turns for each side; the fastest counts")
+    parser.add_argument("--small", action="store_true", help="only check that it runs: the figures mean nothing")
     parser.add_argument("--json", action="store_true", help="end with one JSON object")
-    given, speedups = parser.parse_args(), {}
+    given = parser.parse_args()
     hardware.reuse_freed_memory()  # for both sides
     transformers.logging.disable_progress_bar()
-    print("| Model | Phase | nanorl | transformers | Times as fast |\n|---|---|---|---|---|")
+    fastest: dict[str, dict[str, list[float]]] = {name: {} for name in MODELS}
     for name, config in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            for phase, works in sides(config, folder).items():
+            for phase, works in sides(config | (SMALL if given.small else {}), folder).items():
                 rounds = [[seconds(work) for work in works] for _ in range(given.rounds)]
-                mine, peer = map(min, zip(*rounds, strict=True))
-                speedups[f"{name}, {phase}"] = peer / mine
-                print(f"| {name} | {phase} | {mine:.1f} s | {peer:.1f} s | {peer / mine:.2f} |", flush=True)
+                ours, theirs = fastest[name][phase] = list(map(min, zip(*rounds, strict=True)))
+                print(f"{name}, {phase}: {ours:.1f} s, and {theirs:.1f} s in transformers", flush=True)
     work = f"{PROMPTS} prompts of {PROMPT_TOKENS} tokens, each with {GROUP} completions of {NEW_TOKENS}"
-    conclude(f"{work}, on {torch.get_num_threads()} threads", speedups, given.json)
+    conclude(f"{work}, on {torch.get_num_threads()} threads", {"seconds": fastest}, given.json)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from typing import Any
 import compare
 import largest_model
 import sentiment
+import stories
 import torch
 from turns import DTYPE, MODEL
 
@@ -67,6 +68,11 @@ def span(values: Sequence[float], style: str) -> str:
     return " to ".join(dict.fromkeys(format(value, style) for value in (min(values), max(values))))
 
 
+def with_interval(accuracy: float, problems: int) -> str:
+    low, high = wilson(accuracy, problems)
+    return f"{accuracy:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+
+
 def over_seeds(options: Options, name: str, seeds: int, metric: str, *flags: object) -> dict[str, list[float]]:
     figures: dict[str, list[float]] = {"before": [], "after": [], "seconds": [], "memory": []}
     for seed in range(1 if options.small else seeds):
@@ -111,9 +117,23 @@ def token_limit(options: Options) -> Rows:
         flags = ["--model", MODEL, "--task", "word-problems", "--temperature", 0.7, "--max-new-tokens", limit]
         flags += ["--eval-problems", 2 if options.small else 200, "--out", options.out / f"{limit}.jsonl"]
         figures = json.loads(python(ROOT / "sample.py", *flags, "--json", threads=1))
-        low, high = wilson(figures["accuracy"], figures["problems"])
-        accuracy = f"{figures['accuracy']:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-        yield [str(limit), f"{figures['truncated']:.0%}", accuracy]
+        yield [str(limit), f"{figures['truncated']:.0%}", with_interval(figures["accuracy"], figures["problems"])]
+
+
+def real_tool_use(options: Options) -> Rows:
+    """Granite 4.0 350M with the calculator, on story problems with large products."""
+    flags: list[object] = ["--model", "ibm-granite/granite-4.0-350m", "--tools", "calculator", "--max-new-tokens", 128]
+    flags += ["--data", stories.write(options.out / "train.jsonl", 200, "train")]
+    flags += ["--eval-data", stories.write(options.out / "test.jsonl", 100, "test"), "--eval-every", 0]
+    flags += ["--lora-rank", 8, "--lr", 5e-5, "--lr-decay", "linear", "--steps", 12, "--mini-batches", 1]
+    steps = nanorl.read_metrics(train(options, "granite", *flags, "--prompts-per-step", 6, "--group-size", 4))
+    yield ["Step", "Accuracy", "Cut off"]
+    for row in (steps[0], steps[-1]):
+        yield [
+            str(row["step"]),
+            with_interval(row["eval/accuracy"], row["eval/problems"]),
+            f"{row['eval/truncated']:.0%}",
+        ]
 
 
 def against_grpo(options: Options, tasks: list[str], others: list[str]) -> Rows:
@@ -172,6 +192,14 @@ def time_to_accuracy(options: Options) -> Rows:
         yield [name, str(side["steps"]), f"{side['held_out']:.1%}", f"{side['seconds']:,.0f}"]
 
 
+def families(options: Options) -> Rows:
+    """Qwen3.5 and a mixture of experts, here and in transformers. It needs about 16 GB of RAM."""
+    yield ["Model", "Phase", "nanorl", "`transformers`", "Speedup"]
+    for model, phases in timed_script(options, "families.py")["seconds"].items():
+        for phase, (ours, theirs) in phases.items():
+            yield [model, phase, f"{ours:.1f} s", f"{theirs:.1f} s", f"{theirs / ours:.2f}"]
+
+
 def log_probs(options: Options) -> Rows:
     """Log-probs and entropy, from all the logits at once and in chunks."""
     yield ["Method", "Tokens", "Seconds", "Peak GB"]
@@ -185,9 +213,10 @@ def what_fits(options: Options) -> Rows:
     return largest_model.rows()
 
 
-MEASURED = (tiny_model, pretrained, token_limit, algorithms, distillation, rlhf, step, time_to_accuracy, log_probs)
+LEARNING = (tiny_model, pretrained, token_limit, real_tool_use, algorithms, distillation, rlhf)
+SPEED = (step, time_to_accuracy, families, log_probs)
 TABLES: dict[str, Callable[[Options], Rows]] = {
-    table.__name__.replace("_", "-"): table for table in (*MEASURED, what_fits)
+    table.__name__.replace("_", "-"): table for table in (*LEARNING, *SPEED, what_fits)
 }
 
 
