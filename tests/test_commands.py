@@ -163,9 +163,9 @@ def test_a_dry_run_shows_the_data_and_the_memory_and_trains_nothing(model, tmp_p
 def test_too_little_memory_names_the_flag_to_change(model, tmp_path, capsys, monkeypatch):
     huge = flags(model=model, prompts_per_step=10**5, max_new_tokens=4000, sampler_rows=10**6, dry_run=True)
     assert main(["train", *huge]) == 0
-    assert (
-        "will not fit. Try these, in this order: --lora-rank 8, in a new run; lower --sampler-rows"
-        in capsys.readouterr().out
+    advice = capsys.readouterr().out.partition("will not fit. Try these, in this order: ")[2]
+    assert advice.startswith(
+        "--lora-rank 8, in a new run; lower --prompts-per-step, in a new run; lower --sampler-rows"
     )
 
     monkeypatch.setattr(learner.Learner, "step", lambda self, loss: loss.new_empty(2**55))

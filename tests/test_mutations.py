@@ -33,7 +33,7 @@ MISTAKES = {
     "padding after the stop token unmasked": ("rollouts.py", "acted=acted,", "acted=acted | ~in_row,"),
     "every turn is paid at the end": ("rollouts.py", "if self.turn_reward is None else", "if True else"),
     "a tool's tokens are trained on": ("rollouts.py", "acted=acted,", "acted=in_row & (position >= 0),"),
-    "attention sees the future": ("packing.py", "is_causal=True", "is_causal=False"),
+    "attention sees the future": ("packing.py", "is_causal=not window", "is_causal=False"),
     "min for max in the clip": ("losses/ppo.py", "loss = torch.maximum(", "loss = torch.minimum("),
     "clip bounds swapped": ("losses/ppo.py", "1 - hp.clip_low, 1 + hp.clip_high", "1 - hp.clip_high, 1 + hp.clip_low"),
     "ratio upside down": ("losses/ppo.py", "(logp - old_logp)", "(old_logp - logp)"),

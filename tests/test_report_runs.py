@@ -148,5 +148,6 @@ def test_seeds_become_a_band_and_the_oldest_run_folder_is_read(model, tmp_path, 
     inputs = [*map(str, runs), "--out", str(tmp_path / "new" / "both.svg"), str(ROOT / "tests/fixtures/format-1")]
     assert main(["report", *inputs, "--group"]) == 0
     figure = (tmp_path / "new" / "both.svg").read_text(encoding="utf-8")
-    assert "system_prompt=$x$ (2 seeds)" in figure
+    texts = "".join(re.findall("<!-- (.*) -->", figure)).replace(" ", "")  # a long label is wrapped
+    assert "system_prompt=$x$(2seeds)" in texts
     assert capsys.readouterr().out.count("A group of step") == 3

@@ -55,8 +55,8 @@ def kinds_of(settings: Any) -> dict[str, Any]:
 def unknown_setting(name: str, known: Collection[str], algo: object, spell: Callable[[str], str] = str) -> UserError:
     word = name.lstrip("-").replace("-", "_").rpartition(".")[2]  # verl's names have dots
     meant = [ours for ours in known if word in PEER_NAMES.get(ours, ())] or difflib.get_close_matches(word, known)
-    if (word, algo) == ("beta", "dpo"):
-        meant = ["dpo_beta"]
+    if f"{algo}_{word}" in known:  # such as dpo_beta
+        meant = [f"{algo}_{word}"]
     hint = f"Did you mean {spell(meant[0])}?" if meant else "See --help-all."
     return UserError(f"there is no setting {name}. {hint}")
 
