@@ -78,10 +78,8 @@ def record(step: _Function, example: Sequence[Tensor], recordings: Recordings) -
     inputs = [x.clone() for x in example]
     graph = torch.cuda.CUDAGraph()
     recordings.pool = recordings.pool or torch.cuda.graph_pool_handle()
-    with _undone(recordings.states):
-        expected = step(*inputs)[
-            1
-        ]  # this also lets Triton compile and CUDA's libraries start, which cannot be recorded
+    with _undone(recordings.states):  # this also lets Triton compile and CUDA's libraries start, outside the recording
+        expected = step(*inputs)[1]
 
     def replay(*given: Tensor) -> Any:
         for place, x in zip(inputs, given, strict=True):

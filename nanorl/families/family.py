@@ -5,7 +5,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -118,6 +118,10 @@ class Family(Architecture):
         prefix, name = (f"{self.their_blocks}.{block[1]}.", name[block.end() :]) if block else ("", name)
         ours = name if name in self.names else name.rpartition(".")[0]
         return [prefix + theirs + name.removeprefix(ours) for theirs in self.names[ours].split()]
+
+    def parts_of_stacks(self) -> Iterator[tuple[str, str, Any]]:
+        """Some files stack several of their tensors into one. Yields a tensor's name, its stack's, and its index."""
+        yield from ()
 
     def join(self, name: str, theirs: list[Tensor]) -> Tensor:
         return torch.cat(theirs) if len(theirs) > 1 else theirs[0]

@@ -7,6 +7,8 @@ So a model may have 30 billion weights, and compute with 3 billion for each toke
 comes last, so in 16 bits the sampler and the trainer disagree more than in a dense model. The `gap/` metrics show it.
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +87,7 @@ class Qwen3MoE(Qwen3):
             block.mlp = Experts(self)
         return block
 
-    # They store each expert's matrices on their own.
+    # They store each expert's matrices on their own. Some trainers save them stacked, as they are in memory.
 
     def _is_of_experts(self, name: str) -> bool:
         return (".mlp.up." in name or ".mlp.down." in name) and self.sparse[int(name.split(".")[1])]
@@ -95,6 +97,14 @@ class Qwen3MoE(Qwen3):
         if not self._is_of_experts(name):
             return names
         return [each.replace(".mlp.", f".mlp.experts.{expert}.") for expert in range(self.experts) for each in names]
+
+    def parts_of_stacks(self) -> Iterator[tuple[str, str, Any]]:
+        gate, up = slice(self.expert_width), slice(self.expert_width, None)
+        for layer, expert in itertools.product(range(self.layers), range(self.experts)):
+            experts = f"{self.their_blocks}.{layer}.mlp.experts"
+            yield f"{experts}.{expert}.gate_proj.weight", f"{experts}.gate_up_proj", (expert, gate)
+            yield f"{experts}.{expert}.up_proj.weight", f"{experts}.gate_up_proj", (expert, up)
+            yield f"{experts}.{expert}.down_proj.weight", f"{experts}.down_proj", expert
 
     def join(self, name: str, theirs: list[Tensor]) -> Tensor:
         joined = super().join(name, theirs)

@@ -97,8 +97,8 @@ class Pretrained:
         return build(self.arch, self.weight, torch.device(device), dtype)
 
     @functools.cached_property
-    def _files(self) -> dict[str, tuple[Path, str]]:
-        """Their name of each tensor -> the file that holds it, and its name in there."""
+    def _files(self) -> dict[str, tuple[Path, str, Any]]:
+        """Their name of each tensor -> the file that holds it, its name in there, and the index of its part."""
         index = self.folder / "model.safetensors.index.json"
         if (self.folder / "model.safetensors").is_file():
             paths = {self.folder / "model.safetensors"}
@@ -109,24 +109,27 @@ class Pretrained:
                 f"{self.folder} holds no model.safetensors. Pickled weights (.bin) are not read: "
                 "load the model in transformers, and save it again with save_pretrained."
             )
-        files: dict[str, tuple[Path, str]] = {}
+        files: dict[str, tuple[Path, str, Any]] = {}
         for path in sorted(paths):
             try:
                 with safe_open(path, "pt") as file:
-                    files |= {name: (path, name) for name in file.keys()}  # noqa: SIM118
+                    files |= {name: (path, name, ...) for name in file.keys()}  # noqa: SIM118
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is missing or cut off ({error}). Download or copy it again.") from None
         for name, stand_in in layout.stand_ins(self.arch):
             if stand_in in files:
                 files.setdefault(name, files[stand_in])
+        for name, whole, part in self.arch.parts_of_stacks():
+            if whole in files:
+                files.setdefault(name, (*files[whole][:2], part))
         return files
 
     def _read(self, theirs: str) -> Tensor:
         if theirs not in self._files:
             raise UserError(f"the weights in {self.folder} lack {theirs}. Is it a causal language model?")
-        path, name = self._files[theirs]
+        path, name, part = self._files[theirs]
         with safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name)[part]
 
     def weight(self, name: str) -> Tensor:
         """The value of one of model.py's parameters."""

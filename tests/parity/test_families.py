@@ -66,6 +66,13 @@ def test_both_samplers_the_trainer_and_every_gradient_match(folder, tmp_path):
     assert not their_gradients
 
 
+def test_experts_that_were_saved_stacked_are_the_same_model(tmp_path):
+    folder = random_family(tmp_path / "published", "qwen3_moe")
+    load_whole(folder).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "stacked" / "model.safetensors"))
+    assert Pretrained(tmp_path / "stacked").fingerprint() == Pretrained(folder).fingerprint()
+
+
 def test_what_transformers_saves_opens_and_exports_unchanged(folder, tmp_path):
     theirs = load_theirs(folder)
     theirs.save_pretrained(tmp_path / "in", max_shard_size="300KB")
