@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from nanorl.report import glossary, learning_rules, machinery_rules
+from nanorl.report import glossary, learning_rules, machinery_rules, sample_rules
 from nanorl.report.evidence import Finding, Level
 from nanorl.report.logs import UNKNOWN_LIBRARY, Log
 
@@ -22,7 +22,7 @@ def findings(log: Log) -> list[Finding]:
     log = replace(log)  # a copy that remembers each metric, since the rules ask for the same ones many times
     log.points, log.names = functools.cache(log.points), functools.cache(log.names)  # type: ignore[method-assign]
     found = []
-    for rule in (*learning_rules.RULES, *machinery_rules.RULES):
+    for rule in (*learning_rules.RULES, *sample_rules.RULES, *machinery_rules.RULES):
         for finding in rule(log):
             evidence = finding.evidence
             if log.source == UNKNOWN_LIBRARY and finding.kind != "too_few_steps":

@@ -13,7 +13,7 @@ from nanorl.engine import parallel
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
 from nanorl.report import loggers, metrics, samples
-from nanorl.report.learning_rules import AGAINST_TIES
+from nanorl.report.sample_rules import AGAINST_TIES
 from nanorl.rollouts import Rollouts
 from nanorl.run import hardware, held_out, models, starting
 from nanorl.run.algorithms import own_parts
