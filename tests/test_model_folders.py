@@ -101,3 +101,19 @@ def test_a_file_of_settings_that_is_too_large_or_too_deep_is_refused(tmp_path, m
     for read in (lambda: Pretrained(model), lambda: nanorl.Config(recipe=tmp_path / "recipe.toml")):
         with pytest.raises(UserError, match="the limit for a file of settings"):
             read()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"hidden_size": "wide"}, "makes no model"),
+        ({"num_attention_heads": 0, "head_dim": None}, "makes no model"),
+        ({"vocab_size": -1}, "makes no model"),
+        ({"num_hidden_layers": 10**9}, "over the limit of 1,024"),
+    ],
+    ids=str,
+)
+def test_a_config_that_makes_no_model_is_refused_with_its_cause(model, tmp_path, change, cause):
+    write_json(tmp_path / "config.json", read_json(model / "config.json") | change)
+    with pytest.raises(UserError, match=cause):
+        Pretrained(tmp_path)

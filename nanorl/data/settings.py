@@ -118,7 +118,7 @@ class TaskSettings:
         def value(text: str) -> Any:
             try:
                 return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-            except ValueError:
+            except (ValueError, RecursionError):
                 return text
 
         return {name: value(text) for name, text in self.pairs("chat_arg").items()}

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nanorl.engine.placement import Weights, build
+from nanorl.families.family import skeleton
 from nanorl.model import Transformer
 from nanorl.pretrained import hub, layout
 from nanorl.pretrained.adapter import NOTES, Adapter, check_finite
@@ -43,10 +44,11 @@ class Pretrained:
         self.sft_tokens: bool | None = config.get("sft_tokens", False if "raw_text" in config else None)
         try:
             self.arch = layout.architecture(self._config)
+            self.shapes = {name: p.shape for name, p in skeleton(self.arch).named_parameters()}
         except KeyError as missing:
             raise UserError(f"{self.folder / 'config.json'} lacks the setting {missing}.") from None
-        with torch.device("meta"):
-            self.shapes = {name: p.shape for name, p in Transformer(self.arch).named_parameters()}
+        except (TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
+            raise UserError(f"{self.folder / 'config.json'} has a setting that makes no model: {error}") from None
 
     def _has_own_head(self) -> bool:
         """Whether an output matrix is stored that differs from the embedding."""

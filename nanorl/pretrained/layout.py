@@ -10,6 +10,8 @@ from nanorl.families.family import Config, Family, refusal, skeleton
 from nanorl.model import Architecture
 from nanorl.support.console import UserError
 
+_MOST_PARTS = 1024  # layers, or experts in a layer
+
 
 def architecture(config: Config) -> Family:
     """Read a config.json. Whatever we would compute differently is refused by name."""
@@ -24,6 +26,9 @@ def architecture(config: Config) -> Family:
     for key, value in family.fixed.items():
         if config.get(key) not in (None, value):
             raise refusal(config, f"{key} = {config[key]!r}")
+    for key in ("num_hidden_layers", "n_layer", "num_experts", "num_local_experts"):
+        if (config.get(key) or 0) > _MOST_PARTS:
+            raise refusal(config, f"{key} over the limit of {_MOST_PARTS:,}")
     fields = family.read({**family.defaults, **config})
     arch = family(**fields, has_vision=has_vision, score_shift=config.get("score_shift", 0.0))
     return replace(arch, scalar_head=True, tied=False) if _is_classifier(config) else arch
