@@ -64,7 +64,7 @@ def _read(file: BinaryIO, span: range) -> Line:
 
 
 def _parsed(text: bytes, file: BinaryIO, span: range) -> Line:
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         line = json.loads(text)
         if isinstance(line, dict) and line.keys() >= {"step", "split", "group"}:
             return line
