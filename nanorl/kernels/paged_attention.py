@@ -49,9 +49,12 @@ def attend_kernel(
     is_real = (query < GROUP)[:, None] & is_feature[None, :]
     queries = tl.load(q + row * q_stride + head[:, None] * HEAD_DIM + feature[None, :], mask=is_real, other=0.0)
 
-    first_column, newest_column = first_slot // PAGE, newest_slot // PAGE  # a sliding window may skip pages
-    if (newest_column - first_column) % splits == split:  # the program that will read the new key and value stores them
-        block = (tl.load(page_table + row * table_stride + newest_column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
+    skipped = first_slot // PAGE  # the pages that lie before a sliding window. Columns and slots count from there.
+    pages = page_table + row * table_stride + skipped
+    first_slot, newest_slot = first_slot - skipped * PAGE, newest_slot - skipped * PAGE
+    newest_column = newest_slot // PAGE
+    if newest_column % splits == split:  # the program that will read the new key and value stores them
+        block = (tl.load(pages + newest_column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
         key = tl.load(new_k + row * k_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
         value = tl.load(new_v + row * v_stride + kv_head * HEAD_DIM + feature, mask=is_feature)
         tl.store(keys + block + feature * PAGE + newest_slot % PAGE, key, mask=is_feature)
@@ -61,8 +64,8 @@ def attend_kernel(
     top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a split without pages never computes inf - inf
     total = tl.zeros((QUERIES,), tl.float32)
     weighted = tl.zeros((QUERIES, FEATURES), tl.float32)
-    for column in range(first_column + split, newest_column + 1, splits):
-        block = (tl.load(page_table + row * table_stride + column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
+    for column in range(split, newest_column + 1, splits):
+        block = (tl.load(pages + column) * kv_heads + kv_head) * (PAGE * HEAD_DIM)
         k = tl.load(keys + block + feature[:, None] * PAGE + offset[None, :], mask=is_feature[:, None], other=0.0)
         v = tl.load(values + block + offset[:, None] * HEAD_DIM + feature[None, :], mask=is_feature[None, :], other=0.0)
         slot = column * PAGE + offset
