@@ -30,7 +30,8 @@ class Matrices(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """The rows of x [choices, inputs] are in the order of their experts. Those of expert e end at `ends[e]`."""
-        shares = x.tensor_split(ends[:-1].tolist())
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        shares = x.split(counts.tolist())  # with `tensor_split`, each share's gradient would be as large as x
         return torch.cat([F.linear(share, matrix) for share, matrix in zip(shares, self.weight, strict=True)])
 
 
