@@ -60,7 +60,7 @@ def train(options: Options, name: str, *flags: object) -> Path:
 def timed_script(options: Options, script: str, *flags: str) -> dict[str, Any]:
     """The figures of one of the scripts whose sides take turns."""
     size = ["--small", "--rounds", "1"] if options.small else []
-    return json.loads(python(ROOT / "benchmarks" / script, *flags, *size, *options.data_flags(), "--json"))
+    return json.loads(python(ROOT / "benchmarks" / script, *flags, *size, "--json"))
 
 
 def span(values: Sequence[float], style: str) -> str:
@@ -177,7 +177,7 @@ def step(options: Options) -> Rows:
     """One GRPO step, here and in TRL."""
     yield ["Trained", "nanorl", "TRL", "Speedup", "Floor"]
     for label, rank in [("Every weight", "0"), ("LoRA", "8")]:
-        figures = timed_script(options, "step.py", "--lora-rank", rank)
+        figures = timed_script(options, "step.py", "--lora-rank", rank, *options.data_flags())
         side = "{seconds:.1f} s ({fastest:.1f} to {slowest:.1f}), {peak_memory_gb:.2f} GB"
         sides = [side.format(**figures[name]) for name in ("nanorl", "TRL")]
         yield [label, *sides, f"{figures['speedup']:.2f}", f"{figures['floor']:.1f} s"]

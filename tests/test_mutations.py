@@ -9,9 +9,9 @@ from tests.support import ROOT, run
 
 SUITE = [
     "tests/test_losses.py",
+    "tests/test_sampler.py",
     "tests/identities",
     "tests/invariances",
-    "tests/test_sampler.py",
     "tests/parity/test_vectors.py",
     "tests/test_tools.py::test_trainer_and_sampler_agree_across_turns_and_no_gradient_reaches_a_tools_tokens",
 ]

@@ -78,7 +78,7 @@ def _reward_trend(log: Log, moved: Trend) -> Finding:
 def is_stalled(log: Log, reward: Trend) -> bool:
     """Whether any gain is shown to be small, beside the spread of single answers. A noisy log cannot show that."""
     gain, spread = reward.late - reward.early, max(log.values("reward/std"), default=0.0)
-    return gain <= 2 * reward.error + 1e-9 and gain + 3 * reward.error <= 0.25 * spread + 1e-9
+    return not reward.rose and gain + 3 * reward.error <= 0.25 * spread + 1e-9
 
 
 def largest_gain(reward: Trend) -> str:
