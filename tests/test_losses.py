@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def test_only_masked_rows_give_zero_loss_zero_gradient_and_finite_metrics(name):
     loss.backward()
     assert loss == 0 and not logp.grad.any()
     epochs = [[Update(batch, logp.detach(), -logp.detach(), 0.0, 0.0, 0.0, 0.0)]]
-    row = metrics.of_models(batch, epochs, algorithm, hp) | metrics.of_policy(batch, epochs, algorithm, hp)
+    trainer = SimpleNamespace(algorithm=algorithm, hp=hp, teacher=None, policy=SimpleNamespace(loss_scale=None))
+    row = metrics.step_metrics(trainer, epochs)
     assert all(map(math.isfinite, row.values())), row
 
 
