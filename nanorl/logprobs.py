@@ -31,41 +31,43 @@ def token_logprobs(model: Transformer, batch: Rollouts, temperature: float | Non
     temperature = temperature or batch.temperature
     if temperature is None:
         raise UserError("the rows of this batch were sampled at different temperatures. Give token_logprobs one.")
-    read = partial(project, chosen=batch.tokens[batch.acted], temperature=temperature)
-    logp, entropy = _at_parents(model, batch, read)
-    return _to_rows(logp, batch), _to_rows(entropy, batch)  # [rows, time] each
+    logp, entropy = _at_parents(model, batch, partial(project, temperature=temperature))
+    return logp, entropy  # [rows, time] each
 
 
 def token_values(critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
     """The critic's estimate of the reward to come. It is made before token t is chosen, so it does not see it."""
-    values = _at_parents(critic, batch, _scalar_head) - critic.arch.score_shift
-    return _to_rows(values, batch)
+    shift = critic.arch.score_shift
+    (values,) = _at_parents(critic, batch, lambda hidden, weight, _: [_scalar_head(hidden, weight) - shift])
+    return values
 
 
 def sequence_scores(reward_model: Transformer, batch: Rollouts) -> Tensor:  # [rows]
     """r(prompt, completion), read at each row's last token, which is the only one that has seen the whole text."""
     packing = Packing(batch, batch.length)
     last = packing.index.gather(1, batch.length[:, None] - 1)[:, 0]
-    attend = attention.without_padding(packing, batch.prompt_length, reward_model.arch.width)
+    attend = attention.without_padding(packing, reward_model.arch.width)
     scores = reward_model(packing.tokens, packing.positions, attend, _scalar_head)  # [tokens]
     return scores[last] - reward_model.arch.score_shift
 
 
-def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Tensor], Any]) -> Any:
+def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Tensor, Tensor], Any]) -> list[Tensor]:
     """The only shift by one in the library: token t was chosen from the hidden state of token t - 1, its parent.
 
-    `read` turns those hidden states into the result. It runs inside the model, because only there does FSDP hold
-    the whole output matrix.
+    `read(hidden, output_matrix, chosen)` turns those hidden states into results. It runs inside the model, because
+    only there does FSDP hold the whole output matrix.
     """
     packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
     row, time = batch.acted.nonzero(as_tuple=True)
-    parents = packing.index[row, time - 1]
-    attend = attention.without_padding(packing, batch.prompt_length, model.arch.width)  # equal to packing.attend
+    parents, chosen, vocab = packing.index[row, time - 1], batch.tokens[row, time], model.arch.vocab
+    choices, choice_of_action = (parents * vocab + chosen).unique(return_inverse=True)  # equal ones are read once
+    attend = attention.without_padding(packing, model.arch.width)  # equal to packing.attend
 
     def read_parents(hidden: Tensor, weight: Tensor) -> Any:
-        return read(hidden.index_select(0, parents), weight)
+        return read(hidden.index_select(0, choices // vocab), weight, choices % vocab)
 
-    return model(packing.tokens, packing.positions, attend, read_parents)
+    results = model(packing.tokens, packing.positions, attend, read_parents)
+    return [_to_rows(per_choice.index_select(0, choice_of_action), batch) for per_choice in results]
 
 
 def _scalar_head(hidden: Tensor, weight: Tensor) -> Tensor:  # [n, width], [1, width] -> [n]

@@ -108,12 +108,11 @@ class KVCache:
         self.states = recurrent.States(model, rows)  # for layers that keep a state in place of keys and values
 
     def prefill(self, episodes: list[Episode]) -> Tensor:  # -> logits [rows, vocab]
-        """Run the text that each episode has so far. Where a group's rows have the same text, it is run once."""
-        batch = Rollouts.of([Episode(e.prompt + e.completion, e.group) for e in episodes], self.slots.device)
-        is_new = batch.starts_group  # [rows]
-        texts, text_of_row = batch[is_new], is_new.cumsum(0) - 1
-        packing = Packing(texts, texts.length)
-        index = packing.index[text_of_row]  # [rows, time]
+        """Run the text that each episode has so far. What several of them start with is run once."""
+        batch = Rollouts.of([Episode(e.prompt + e.completion) for e in episodes], self.slots.device)
+        packing = Packing(batch, batch.length)
+        index = packing.index  # [rows, time]
+        last = index.gather(1, batch.length[:, None] - 1)[:, 0]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
             keys, values = self.slots[layer, :, : len(index), :, : index.shape[1]]
@@ -121,10 +120,10 @@ class KVCache:
             return packing.attend(layer, q, k, v, window=window)
 
         def read_last_tokens(hidden: Tensor, weight: Tensor) -> Tensor:
-            return hidden[texts.length.cumsum(0) - 1] @ weight.T
+            return hidden[last] @ weight.T
 
-        reading = self.states.prefilling(attend, texts.length, text_of_row)
-        return self.model(packing.tokens, packing.positions, reading, read_last_tokens)[text_of_row]
+        reading = self.states.prefilling(attend, packing, last)
+        return self.model(packing.tokens, packing.positions, reading, read_last_tokens)
 
     def decode(self, tokens: Tensor, positions: Tensor, time: int) -> Tensor:  # [rows] each -> logits [rows, vocab]
         """Run the newest token of each row, against all that its slot holds. No row is longer than `time`."""

@@ -2,14 +2,15 @@
 
 import itertools
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from nanorl.engine import attention
-from nanorl.engine.attention import Buckets, Span, Unpadded
+from nanorl.engine import attention, scheduler
+from nanorl.engine.attention import Bundles, Span, Unpadded
 from nanorl.engine.placement import build
 from nanorl.logprobs import sequence_scores, token_logprobs
 from nanorl.pretrained import Pretrained
@@ -49,7 +50,7 @@ def flash_as_documented(q, k, v, query_edges, key_edges, longest_query, longest_
     return (torch.cat(results),)
 
 
-@pytest.fixture(params=["buckets", "flash"])
+@pytest.fixture(params=["bundles", "flash"])
 def way(request, monkeypatch):
     if request.param == "flash":
         monkeypatch.setattr(attention, "flash_works", lambda *_: True)
@@ -69,7 +70,7 @@ def test_log_probs_scores_and_gradients_are_those_of_plain_attention(model, way,
     monkeypatch.setattr(attention, "SHORT_ROW", 10_000)
     expected = results()
     monkeypatch.setattr(attention, "SHORT_ROW", 0)
-    monkeypatch.setattr("nanorl.packing.F", None)  # so that the plain attention cannot run
+    monkeypatch.setattr("nanorl.packing.F", SimpleNamespace(pad=F.pad))  # so that the plain attention cannot run
     torch.testing.assert_close(results(), expected)
 
 
@@ -91,34 +92,38 @@ def test_one_long_row_among_short_ones_costs_what_the_two_kinds_cost_apart(model
     def cost(lengths):
         pairs.clear()
         if phase == "prefill":
-            generate(net, [[1] * length for length in lengths], range(64), max_new_tokens=1, stop_ids=())
+            generate(
+                net, [[row] * length for row, length in enumerate(lengths)], range(64), max_new_tokens=1, stop_ids=()
+            )
         else:
             token_logprobs(net, batch_of_lengths([(length, [4]) for length in lengths]))
         return sum(pairs)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", counted)
-    assert 0 < cost([20] * 30 + [2000] + [20] * 33) <= 1.01 * (cost([2000]) + cost([20] * 63))
+    monkeypatch.setattr(attention, "SHORT_ROW", 0)  # so that the short rows take the same way alone
+    monkeypatch.setattr(scheduler, "SHORT_ROW", 0)
+    short = [20] * 63
+    assert 0 < cost([*short[:30], 2000, *short[30:]]) <= 1.01 * (cost([2000]) + cost(short))
 
 
-def test_buckets_are_few_and_hold_little_padding():
-    random = Random(0)
-    spans = [Span(0, random.randint(100, 2000)) for _ in range(200)]
-    buckets = Buckets(spans, torch.zeros(200, 2000, dtype=torch.long)).buckets
-    computed = sum(len(bucket.members) * bucket.padded.pairs for bucket in buckets)
-    assert len(buckets) < 25 and computed < 1.15 * sum(span.pairs for span in spans)
+def test_rows_with_a_long_prefix_share_its_keys_and_compute_few_hidden_pairs():
+    spans = [Span(0, 410)] + [Span(400, 410)] * 99
+    key_index = torch.arange(100 * 410).view(100, 410)
+    key_index[:, :400] = key_index[0, :400]
+    bundles = Bundles(spans, key_index, torch.float32)
+    assert len(bundles.keys) < 100 * 410 / 8
+    assert sum(mask.numel() for mask in bundles.masks) < 1.3 * sum((stop - start) * stop for start, stop in spans)
 
 
 @pytest.mark.parametrize("one_dnn", [True, False])
 def test_large_scores_keep_their_precision_in_bf16(one_dnn, monkeypatch):
     """The scores reach about 60. Rounded to bf16 as they are, they would put an error of 2% into the result."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", one_dnn)
-    plan, generator = (
-        Buckets([Span(0, 20), Span(20, 60), Span(20, 59)], torch.arange(60).expand(3, 60)),
-        torch.Generator(),
-    )
+    spans, generator = [Span(0, 20), Span(20, 60), Span(20, 59)], torch.Generator()
     q, k, v = (3 * torch.randn(99, heads, 64, generator=generator).bfloat16() + 2 for heads in (6, 2, 2))
 
     def results(dtype):
+        plan = Bundles(spans, torch.arange(60).expand(3, 60), dtype)
         query, key, value = inputs = [x.to(dtype, copy=True).requires_grad_() for x in (q, k, v)]
         out = plan.attend(query, key[plan.keys], value[plan.keys])
         return out, *torch.autograd.grad(out, inputs, q.cos().to(dtype))

@@ -170,14 +170,14 @@ def test_a_groups_prompt_is_read_once_and_stored_once(model):
     net, prompt, used = Pretrained(model).load(), list(range(1, 201)), []
     passes, steps = count_passes(net), decoder.Decoder.steps
 
-    def watched(self, tokens, positions, gaps, page_table, uniform):
+    def watched(self, tokens, positions, page_table, *others):
         used.append(len(page_table[page_table > 0].unique()))
-        return steps(self, tokens, positions, gaps, page_table, uniform)
+        return steps(self, tokens, positions, page_table, *others)
 
     with mock.patch.object(decoder.Decoder, "steps", watched):
         ours = generate(net, [prompt], [0], max_new_tokens=40, stop_ids=(), samples=6)
-    assert passes == [199] + [6] * 40
-    assert (used[0], used[-1]) == (7 + 6, 7 + 2 * 6)  # the prompt's pages, and each row's own
+    assert passes == [199] + [len({tuple(e.completion[:time]) for e in ours}) for time in range(40)]
+    assert (used[0], used[-1]) == (6 + 1, 6 + 2 * 6)  # the prompt's full pages, and each text's own
     with scheduled(False):
         assert_same(ours, generate(net, [prompt], [0], max_new_tokens=40, stop_ids=(), samples=6))
 
@@ -238,7 +238,7 @@ def test_few_tokens_are_drawn_ahead_while_turns_are_short(model, turns, rounds):
         mock.patch.object(decoder.Decoder, "steps", autospec=True, side_effect=decoder.Decoder.steps) as steps,
     ):
         assert_same(episodes([[Timed([5])]]), expected)
-    assert [call.args[-1].shape[1] for call in steps.call_args_list] == rounds
+    assert [call.args[-2].shape[1] for call in steps.call_args_list] == rounds
 
 
 @needs_packing

@@ -130,7 +130,7 @@ def test_a_groups_prompt_is_scanned_once(folders):
     net = Pretrained(folders["qwen3_5_text"]).load()
     passes = count_passes(net)
     generate(net, [list(range(200))], [0], max_new_tokens=2, stop_ids=(), samples=6, max_rows=6)
-    assert passes == [199, 6, 6]
+    assert passes == [199, 1, 6]
 
 
 def test_gpt2_fills_its_last_position_and_refuses_a_longer_text(folders):
@@ -168,7 +168,7 @@ def test_the_costs_that_are_read_off_the_model_are_near_the_measured_ones(kind, 
         "moe_intermediate_size": 99,
     }
     net, kept = Pretrained(random_family(tmp_path / "model", kind, **sizes)).load(torch.bfloat16), {}
-    batch = Rollouts.of([Episode([1], group, [2] * 128) for group in range(2)], CPU)
+    batch = Rollouts.of([Episode([group], group, [2] * 128) for group in range(2)], CPU)
 
     def keep(x):
         kept[x.untyped_storage().data_ptr()] = x

@@ -12,6 +12,7 @@ from nanorl.engine import parallel
 from nanorl.rollouts import Rollouts
 
 ModelPass = Callable[[Rollouts], Tensor]  # gives a tensor whose first axis is the rows
+LEAST_TOKENS = 8  # that a row counts as, however much it shares, for the memory that it takes as a row
 
 
 def map_rows(
@@ -64,14 +65,22 @@ def _share_out(model_pass: ModelPass, batch: Rollouts, micro_batch_tokens: int, 
 
 def _plan(batch: Rollouts, ranks: int, micro_batch_tokens: int, together: int) -> list[list[slice]]:
     """Rows that must stay together are planned as one long row."""
-    lengths = (together * batch.length.view(-1, together).amax(-1)).tolist()
-    groups = batch.group[::together].tolist()
+    borrowed = _borrowed(batch).view(-1, together)
+    lengths = (batch.length.view(-1, together).sum(-1) - borrowed[:, 1:].sum(-1)).tolist()
+    groups, shared = batch.group[::together].tolist(), borrowed[:, 0].tolist()
     plans = []
     for share in balance(lengths, ranks):
-        # On a CPU, attention may be the plain one, which pads. A GPU's never does, and needs full micro-batches.
-        cuts = micro_batches(lengths, share, micro_batch_tokens, groups, padded=not batch.tokens.is_cuda)
+        cuts = micro_batches(lengths, share, micro_batch_tokens, groups, shared)
         plans.append([slice(together * cut.start, together * cut.stop) for cut in cuts])
     return plans
+
+
+def _borrowed(batch: Rollouts) -> Tensor:  # [rows]
+    """The tokens that cost a row no memory if it follows the row before it: their common prefix."""
+    if batch.tokens.is_cuda:  # FlashAttention takes a copy of the keys for each row
+        return torch.zeros_like(batch.length)
+    common = (batch.tokens == batch.tokens.roll(1, 0)).cumprod(-1).sum(-1).minimum(batch.length.roll(1))
+    return common.minimum(batch.length - LEAST_TOKENS).clamp(min=0)
 
 
 def balance(lengths: list[int], ranks: int) -> list[range]:
@@ -83,21 +92,21 @@ def balance(lengths: list[int], ranks: int) -> list[range]:
 
 
 def micro_batches(
-    lengths: list[int], rows: range, budget: int, groups: list[int] | None = None, padded: bool = True
+    lengths: list[int], rows: range, budget: int, groups: list[int] | None = None, shared: list[int] | None = None
 ) -> list[slice]:
-    """Runs of whole rows that fit the budget. A longer row goes alone. If `padded`, each counts as the run's longest.
+    """Runs of whole rows that fit the budget. A longer row goes alone.
 
+    `shared` says how many tokens each row has in common with the row before it. Within a run, those count once.
     A group that is cut pays for its prompt twice, so one that does not fit moves whole to the next run.
     """
     cuts = []
     start = rows.start
     while start < rows.stop:
         stop = start + 1
-        longest = total = lengths[start]
+        total = lengths[start]
         while stop < rows.stop:
-            longest = max(longest, lengths[stop])
-            total += lengths[stop]
-            if ((stop + 1 - start) * longest if padded else total) > budget:
+            total += lengths[stop] - (shared[stop] if shared else 0)
+            if total > budget:
                 break
             stop += 1
         if groups and stop < rows.stop:

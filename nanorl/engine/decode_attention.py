@@ -44,7 +44,7 @@ def in_pytorch(memory: Tensor, slots: Slots, heads: int) -> Attend:
     """`embedding_bag` adds up chosen lines of a matrix, each with a weight. Both of attention's products are such sums.
 
     The scores of a page are its lines of keys, weighted by the query. The output is the lines of values, weighted by
-    the probabilities.
+    the probabilities. The pages that all the rows share, as of a system prompt, take two matrix products instead.
     """
     kv_heads, head_dim = memory.shape[3], memory.shape[4] // PAGE
     arange = functools.partial(torch.arange, device=memory.device, dtype=torch.int32)
@@ -56,6 +56,10 @@ def in_pytorch(memory: Tensor, slots: Slots, heads: int) -> Attend:
 
     # There is a bag for each row, head and column of the page table. It is empty if the row sees no such page.
     in_use = (arange(columns) >= slots.first[:, None] // PAGE) & (arange(columns) <= newest_column[:, None])
+    is_common = (slots.page_table == slots.page_table[0]).all(0)[: int(newest_column.min())]
+    common_pages = slots.page_table[0, : int(is_common.cumprod(0).sum())]
+    common = len(common_pages) * PAGE
+    in_use[:, : len(common_pages)] = False
     in_use = in_use[:, None].expand(-1, heads, -1)
     row, head, column = in_use.nonzero(as_tuple=True)  # [bags in use] each
     query = row * heads + head
@@ -72,8 +76,15 @@ def in_pytorch(memory: Tensor, slots: Slots, heads: int) -> Attend:
         values[newest_page, :, newest_slot] = v.to(keys.dtype)
         scaled = (q.to(keys.dtype) * head_dim**-0.5).flatten(0, 1)
         scores = _weighted_sums(keys, key_lines, key_offsets, scaled.index_select(0, query))
-        p = scores.view(len(q), heads, -1).masked_fill_(hidden, -torch.inf).softmax(-1)
+        scores = scores.view(len(q), kv_heads, -1, len(time))  # [rows, kv_heads, query heads of each, time]
+        if common:
+            queries = scaled.view(len(q), kv_heads, -1, head_dim)
+            scores[..., :common] = torch.einsum("rkhd,pkds->rkhps", queries, keys[common_pages]).flatten(3)
+        p = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
         out = _weighted_sums(values, value_lines, value_offsets, p.view(-1, PAGE).index_select(0, bag))
+        if common:
+            common_values = values[common_pages].transpose(0, 1).flatten(1, 2)
+            out += torch.einsum("rkht,ktd->rkhd", p[..., :common], common_values).reshape(out.shape)
         return out.view(q.shape).to(q.dtype)
 
     return attend

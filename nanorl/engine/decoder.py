@@ -1,7 +1,7 @@
 """One decode step for many rows: run their newest tokens, and draw the next. It uses each device's fast paths."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,25 +47,37 @@ class Decoder:
         # Only the kernel can be recorded: the shapes of its twin change with the rows' lengths.
         is_recorded = self.has_kernel and _is_recordable(model)
         self.recordings = graphs.recordings_of(model, cache.states.memory) if is_recorded else None
+        self.takes_twins = cache.device.type == "cpu" and not self.recordings and run_ahead(model) == 1
 
-    def steps(self, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor) -> Drawn:
-        """One step for each column of `uniform` [rows, steps]. Each takes the tokens that the one before has drawn."""
-        rows, step = len(tokens), self._step
+    def steps(self, tokens: Tensor, positions: Tensor, page_table: Tensor, uniform: Tensor, twins: list[int]) -> Drawn:
+        """One step for each column of `uniform` [rows, steps]. Each takes the tokens that the one before has drawn.
+
+        The other inputs have one entry for each text, and `twins` says how many rows have that text.
+        """
+        rows = len(uniform)
+        if rows > len(tokens):
+            logits = self._logits(self.addresses, tokens, positions, page_table)
+            text_of_row = torch.arange(len(twins)).repeat_interleave(torch.tensor(twins))
+            return Drawn(*(x[:, None] for x in draw_for_twins(logits, text_of_row, uniform[:, 0], *self.choice)))
+        step = self._step
         if self.recordings:
             step = functools.partial(self.recordings.replay, self._step, self.choice)
-            tokens, positions, gaps, page_table, uniform = map(
-                graphs.padded, (tokens, positions, gaps, page_table, uniform)
-            )
+            tokens, positions, page_table, uniform = map(graphs.padded, (tokens, positions, page_table, uniform))
         drawn = []
         for ahead, numbers in enumerate(uniform.unbind(1)):
-            drawn.append(step(self.addresses, tokens, positions + ahead, gaps, page_table, numbers))
+            drawn.append(step(self.addresses, tokens, positions + ahead, page_table, numbers))
             tokens = drawn[-1][0]
         return Drawn(*(torch.stack(column, dim=1)[:rows] for column in zip(*drawn, strict=True)))
 
-    def _step(
-        self, addresses: Tensor, tokens: Tensor, positions: Tensor, gaps: Tensor, page_table: Tensor, uniform: Tensor
-    ) -> Drawn:
-        slots = Slots(page_table, gaps, gaps + positions)
+    def _step(self, addresses: Tensor, tokens: Tensor, positions: Tensor, page_table: Tensor, uniform: Tensor) -> Drawn:
+        logits = self._logits(addresses, tokens, positions, page_table)
+        temperature, top_k, top_p = self.choice
+        if temperature and not top_k and top_p >= 1 and draw_kernel_works(logits.device, logits.dtype):
+            return draw_in_triton(logits, uniform, temperature)
+        return draw_in_pytorch(logits, uniform, *self.choice)
+
+    def _logits(self, addresses: Tensor, tokens: Tensor, positions: Tensor, page_table: Tensor) -> Tensor:
+        slots = Slots(page_table, torch.zeros_like(positions), positions.contiguous())
         if self.has_kernel:
             attend_to = functools.partial(decode_attention.in_triton, addresses)
         else:
@@ -73,18 +85,20 @@ class Decoder:
         attend = self.cache.states.stepping(decode_attention.with_windows(attend_to, slots))
         if self.last_position is not None:  # only a token that will be dropped can lie beyond it
             positions = positions.clamp(max=self.last_position)
-        logits = self.model(tokens, positions, attend)  # [rows, vocab]
-        temperature, top_k, top_p = self.choice
-        if temperature and not top_k and top_p >= 1 and draw_kernel_works(logits.device, logits.dtype):
-            return draw_in_triton(logits, uniform, temperature)
-        return draw_in_pytorch(logits, uniform, *self.choice)
+        return self.model(tokens, positions, attend)  # [rows, vocab]
 
 
 def draw_in_pytorch(logits: Tensor, uniform: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Drawn:
-    chosen, logp = draw(logits, uniform, temperature, top_k, top_p)
+    return Drawn(*draw(logits, uniform, temperature, top_k, top_p), _entropy(logits, temperature))
+
+
+def draw_for_twins(logits: Tensor, text_of_row: Tensor, uniform: Tensor, temperature: float, *top: Any) -> Drawn:
+    return Drawn(*draw(logits[text_of_row], uniform, temperature, *top), _entropy(logits, temperature)[text_of_row])
+
+
+def _entropy(logits: Tensor, temperature: float) -> Tensor:  # [rows]
     softmax, _ = chunked_logits.fused_or(chunked_logits.softmax_forward, chunked_logits.softmax_backward, logits.device)
-    _, entropy, _ = softmax(logits, chosen, temperature or 1.0)
-    return Drawn(chosen, logp, entropy)
+    return softmax(logits, logits.new_zeros(len(logits), dtype=torch.long), temperature or 1.0)[1]
 
 
 def draw_in_triton(logits: Tensor, uniform: Tensor, temperature: float) -> Drawn:

@@ -17,7 +17,7 @@ from nanorl import drawing, model, packing
 # The code that each fast path matches, and its checksum. After a change to both, update the checksum.
 MATCHED: dict[str, tuple[ModuleType, str, int]] = {
     "model": (model, "precise rope_angles rotate Norm Attention MLP Block Transformer", 0x0B181E51),
-    "attention": (packing, "unpack Packing", 0x0303D7A9),
+    "attention": (packing, "unpack Packing", 0x57F8CACA),
     "draw": (drawing, "draw", 0x84ABEAC2),
 }
 

@@ -1,11 +1,11 @@
 """`sampler.KVCache` in pages (Kwon et al. 2023). A row takes a page when it needs one, and not its full length at once.
 
-The rows of a group share the pages of their prompt. A *gap* before the prompt makes it end where a page does, so
-that no row ever writes to a shared page. The token at position t lies in slot `gap + t` of the row's pages.
+A text that goes on from another borrows that one's full pages. It gets a copy of the last, unfinished page, so no text
+ever writes to a page that it shares.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,27 +21,28 @@ from nanorl.model import Transformer
 PREFILL_TOKENS = 8192  # in one pass, unless a single text is longer
 LOGIT_BYTES = 20  # without the kernel, drawing a token makes about five float32 copies of its logits
 _KEY_COST = 1 / 8  # a pass copies its texts' earlier keys. Each takes at most this share of a new token's memory.
+_COPIED_PAGES = 32  # at once. They pass through memory outside the cache.
 _FREE_SHARE = 0.8  # of a GPU's free memory. The rest is for the prefill's activations.
 
 
 @dataclass
 class Text:
-    """One row's part of the cache."""
+    """The part of the cache for one row, or for a prefix of several."""
 
-    gap: int
     pages: list[int] = field(default_factory=list)
+    borrowed: int = 0  # so many of the first pages belong to its prefix
     length: int = 0  # the tokens whose keys and values are there
     state: recurrent.TextState = field(default_factory=recurrent.TextState)  # after those tokens
 
     def pages_short_of(self, length: int) -> int:
-        return max(0, pages_for(self.gap + length) - len(self.pages))
+        return max(0, pages_for(length) - len(self.pages))
 
 
 class Unread(NamedTuple):
     """Tokens that follow what the cache holds of a text."""
 
     text: Text
-    tokens: list[int]
+    tokens: Sequence[int]
 
 
 def pages_for(tokens: int) -> int:
@@ -87,28 +88,37 @@ class PagedCache:
         self.memory = torch.empty(shape, dtype=dtype, device=self.device)
         self.states = recurrent.Seats(model, seats)
         self.free = list(range(pages, 0, -1))
-        self._users = [0] * (1 + pages)
         self._dirty = [0]
         self.key_cost = _KEY_COST if self.device.type == "cuda" else 0  # only a GPU's cache takes the free memory
 
     def grow(self, text: Text, length: int) -> None:
         for _ in range(text.pages_short_of(length)):
             page = self.free.pop()
-            self._users[page] = 1
             self._dirty.append(page)
             text.pages.append(page)
 
-    def hold(self, text: Text) -> None:
-        """Count this text as one more user of the pages that it shares."""
-        for page in text.pages:
-            self._users[page] += 1
-
     def release(self, text: Text) -> None:
         self.states.release(text.state)
-        for page in text.pages:
-            self._users[page] -= 1
-            if not self._users[page]:
-                self.free.append(page)
+        self.free += text.pages[text.borrowed :]
+
+    def copy(self, pairs: list[tuple[Text, Text]]) -> None:
+        """The second text of each pair now holds what the first does. It has the pages for that already."""
+        self._clear_new_pages()
+        moves = []
+        for source, text in pairs:
+            columns = range(text.borrowed, pages_for(source.length))
+            moves += [(source.pages[column], text.pages[column]) for column in columns]
+            text.length = source.length
+            self.states.copy(source.state, to=text.state)
+        for start in range(0, len(moves), _COPIED_PAGES):
+            sources, targets = torch.tensor(moves[start : start + _COPIED_PAGES], device=self.device).T
+            self.memory.index_copy_(2, targets, self.memory.index_select(2, sources))
+
+    def _clear_new_pages(self) -> None:
+        """Attention multiplies unused slots by 0, and stray memory may hold NaN."""
+        if self._dirty:
+            self.memory.index_fill_(2, torch.tensor(self._dirty, device=self.device), 0)
+            self._dirty = []
 
     def page_table(self, texts: list[Text], columns: int) -> Tensor:  # [texts, columns]
         table = np.zeros((len(texts), columns), dtype=np.int64)
@@ -118,9 +128,7 @@ class PagedCache:
 
     def read(self, unread: list[Unread]) -> None:
         """Run prompts and observations through the model, in order, and keep their keys and values."""
-        if self._dirty:  # attention multiplies unused slots by 0, and stray memory may hold NaN
-            self.memory.index_fill_(2, torch.tensor(self._dirty, device=self.device), 0)
-            self._dirty = []
+        self._clear_new_pages()
         batch: list[Unread] = []
         count = 0.0
         for each in unread:
@@ -137,15 +145,15 @@ class PagedCache:
         texts = [text for text, _ in unread]
         spans = [attention.Span(text.length, text.length + len(tokens)) for text, tokens in unread]
         table = self.page_table(texts, max(len(text.pages) for text in texts))
-        gap, start, stop = table.new_tensor([(t.gap, *span) for t, span in zip(texts, spans, strict=True)]).T[..., None]
+        start, stop = table.new_tensor(spans).T[..., None]
         time = torch.arange(max(span.stop for span in spans), device=self.device)
-        slots = gap + time.minimum(stop - 1)  # [texts, time]
+        slots = time.minimum(stop - 1)  # [texts, time]
         places = table.gather(1, slots // PAGE) * PAGE + slots % PAGE
         is_new = (time >= start) & (time < stop)
         new_page, new_slot = places[is_new] // PAGE, places[is_new] % PAGE  # [tokens] each
 
         @functools.cache
-        def planned(window: int | None) -> tuple[attention.Unpadded | attention.Buckets, Tensor, Tensor]:
+        def planned(window: int | None) -> tuple[attention.Unpadded | attention.Bundles, Tensor, Tensor]:
             plan = attention.plan(spans, places, self.dtype, self.memory.shape[-1] // PAGE, window)
             return plan, plan.keys // PAGE, plan.keys % PAGE
 

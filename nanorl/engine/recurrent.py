@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from nanorl.families.recurrence import CHUNK, Recurrence
 from nanorl.model import Attend, Transformer
+from nanorl.packing import Packing
 
 COPIES = 3  # of a state, for each row in flight: its seat, its prompt's, and one while it waits for its environment
 
@@ -50,10 +51,6 @@ class Runs:
         self.places, self.flat_order = place.to(device), real[place[real].argsort()].to(device)
         self.order, self.given_order = order.to(device), order.argsort().to(device)
 
-    @staticmethod
-    def end_to_end(lengths: list[int], device: torch.device) -> "Runs":
-        return Runs([0, *itertools.accumulate(lengths[:-1])], lengths, device)
-
     def scan(self, recurrence: Recurrence, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         """From a `state` for each run: the outputs of the runs' tokens in their flat order, and each last state."""
         state, outputs, ended = state.index_select(0, self.order), [], []
@@ -69,28 +66,48 @@ class Runs:
         return torch.cat(outputs).index_select(0, self.flat_order), last
 
 
-def sharing_prompts(attend: Attend, spans: Sequence[tuple[int, int]]) -> Attend:
-    """For training, on the spans of attention.py. A span that starts within a row follows the last shared prompt."""
+class Tree:
+    """A `Packing`, cut into runs wherever rows part or end. Each run goes on from the last state of its parent run.
 
-    @functools.cache
-    def planned(device: torch.device) -> tuple[Runs, Runs | None, Tensor, Tensor]:
-        start, stop = torch.tensor(spans, device="cpu").T
-        length, opens = stop - start, start == 0
-        first = length.cumsum(0) - length
-        openers = Runs(first[opens].tolist(), length[opens].tolist(), device)
-        followers = None if opens.all() else Runs(first[~opens].tolist(), length[~opens].tolist(), device)
-        flat_order = (~opens).repeat_interleave(length).argsort(stable=True).argsort()
-        return openers, followers, (opens.cumsum(0) - 1)[~opens].to(device), flat_order.to(device)
+    The runs are scanned level by level. Those that nothing follows are the long ones, so they all wait for the last.
+    """
 
-    def serve(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-        openers, followers, opener_of_follower, flat_order = planned(inputs[0].device)
-        out, state = openers.scan(recurrence, recurrence.blank(len(openers.order), inputs[0]), *inputs)
-        if followers is None:
-            return out
-        rest, _ = followers.scan(recurrence, state.index_select(0, opener_of_follower), *inputs)
-        return torch.cat([out, rest]).index_select(0, flat_order)
+    def __init__(self, packing: Packing) -> None:
+        device = packing.tokens.device
+        is_first = packing.owners != packing.owners.roll(1)  # [tokens]: of those that its text owns
+        before = packing.text_index[packing.owners, packing.positions - 1].where(packing.positions > 0, -1)
+        edges = sorted({0, len(before), *is_first.nonzero()[:, 0].tolist(), *(before[is_first] + 1).tolist()})
+        self.run_ending_at = {stop - 1: run for run, stop in enumerate(edges[1:])}
+        parents = [self.run_ending_at.get(token) for token in before[edges[:-1]].tolist()]
+        depths: list[int] = []
+        for parent in parents:
+            depths.append(0 if parent is None else depths[parent] + 1)
+        followed = set(parents)
+        level_of = [depth if run in followed else len(parents) for run, depth in enumerate(depths)]
+        order = sorted(range(len(parents)), key=level_of.__getitem__)
+        self.state_of = {run: number for number, run in enumerate([None, *order])}  # state 0 is blank
+        self.levels = []
+        for _, members in itertools.groupby(order, level_of.__getitem__):
+            runs = [(edges[run], edges[run + 1] - edges[run], self.state_of[parents[run]]) for run in members]
+            firsts, lengths, states = zip(*runs, strict=True)
+            self.levels.append((Runs(firsts, lengths, device), torch.tensor(states, device=device)))
+        scanned = [token for run in order for token in range(edges[run], edges[run + 1])]
+        self.flat_order = torch.tensor(scanned, device=device).argsort()
 
-    return _serving(attend, serve)
+    def scan(self, recurrence: Recurrence, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens' outputs, and the states that `state_of` numbers."""
+        states, outputs = recurrence.blank(1, inputs[0]), []
+        for runs, parents in self.levels:
+            out, last = runs.scan(recurrence, states.index_select(0, parents), *inputs)
+            states = torch.cat([states, last])
+            outputs.append(out)
+        return torch.cat(outputs).index_select(0, self.flat_order), states
+
+
+def sharing_prefixes(attend: Attend, packing: Packing) -> Attend:
+    """For training."""
+    tree = functools.cache(lambda: Tree(packing))  # most models never need it
+    return _serving(attend, lambda recurrence, *inputs: tree().scan(recurrence, *inputs)[0])
 
 
 class States:
@@ -99,15 +116,16 @@ class States:
     def __init__(self, model: Transformer, rows: int) -> None:
         self.memory = [layer.blank(rows, model.norm.weight) for layer in recurrences(model)]
 
-    def prefilling(self, attend: Attend, lengths: Tensor, text_of_row: Tensor) -> Attend:
-        """For whole texts, end to end. Each row gets a copy of its text's last state."""
+    def prefilling(self, attend: Attend, packing: Packing, last_tokens: Tensor) -> Attend:
+        """Each row gets a copy of the state after its last token."""
         if not self.memory:
             return attend
-        runs = Runs.end_to_end(lengths.tolist(), lengths.device)
+        tree = Tree(packing)
+        state_of_row = [tree.state_of[tree.run_ending_at[token]] for token in last_tokens.tolist()]
 
         def serve(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
-            out, state = runs.scan(recurrence, recurrence.blank(len(lengths), inputs[0]), *inputs)
-            self.memory[recurrence.layer][: len(text_of_row)] = state[text_of_row]
+            out, states = tree.scan(recurrence, *inputs)
+            self.memory[recurrence.layer][: len(state_of_row)] = states[state_of_row]
             return out
 
         return _serving(attend, serve)
@@ -125,19 +143,10 @@ class States:
 
 @dataclass(eq=False)
 class TextState:
-    """One text's states, by layer. They are in its seat if it has one, or else its own, or else its prompt's."""
+    """One text's states, by layer: in its seat, if it has one. Stored ones never change, so they are shared."""
 
-    of_prompt: dict[int, Tensor] = field(default_factory=dict)  # the rows of a group share this
-    own: dict[int, Tensor] = field(default_factory=dict)
+    stored: dict[int, Tensor] = field(default_factory=dict)
     seat: int | None = None
-
-    def get(self, layer: int, blank: Tensor) -> Tensor:
-        return self.own.get(layer, self.of_prompt.get(layer, blank))
-
-    def share(self) -> None:
-        """The text has been read to the end of its prompt."""
-        self.of_prompt.update(self.own)
-        self.own = {}
 
 
 class Seats(States):
@@ -158,35 +167,39 @@ class Seats(States):
         free = [seat for seat in range(len(texts)) if seat not in self.seated]
         for text, seat in zip([text for text in texts if text.seat is None], free, strict=True):
             for layer, states in enumerate(self.memory):
-                states[seat] = text.get(layer, states.new_zeros(()))
-            self.seated[seat], text.seat, text.own = text, seat, {}
+                states[seat] = text.stored.get(layer, 0)
+            self.seated[seat], text.seat, text.stored = text, seat, {}
         return sorted(range(len(texts)), key=lambda index: texts[index].seat or 0)
 
     def _stand_up(self, text: TextState) -> None:
+        self.copy(text, to=text)
+
+    def copy(self, text: TextState, to: TextState) -> None:
+        stored = dict(text.stored)
         if text.seat is not None:
-            text.own = {layer: states[text.seat].clone() for layer, states in enumerate(self.memory)}
-            del self.seated[text.seat]
-            text.seat = None
+            stored = {layer: states[text.seat].clone() for layer, states in enumerate(self.memory)}
+        self.release(to)
+        to.stored = stored
 
     def release(self, text: TextState) -> None:
         if text.seat is not None:
             del self.seated[text.seat]
-        text.of_prompt, text.own, text.seat = {}, {}, None
+        text.stored, text.seat = {}, None
 
     def reading(self, attend: Attend, texts: list[TextState], lengths: list[int]) -> Attend:
         """For the next `lengths` tokens of these texts, end to end."""
         if not self.memory:
             return attend
-        runs = Runs.end_to_end(lengths, self.memory[0].device)
+        runs = Runs([0, *itertools.accumulate(lengths[:-1])], lengths, self.memory[0].device)
         for text in texts:
             self._stand_up(text)
 
         def serve(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
             blank = recurrence.blank(1, inputs[0])[0]
-            before = torch.stack([text.get(recurrence.layer, blank) for text in texts])
+            before = torch.stack([text.stored.get(recurrence.layer, blank) for text in texts])
             out, after = runs.scan(recurrence, before, *inputs)
             for text, state in zip(texts, after, strict=True):
-                text.own[recurrence.layer] = state.clone()  # a view would keep all the others' alive
+                text.stored[recurrence.layer] = state.clone()  # a view would keep all the others' alive
             return out
 
         return _serving(attend, serve)

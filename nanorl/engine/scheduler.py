@@ -2,26 +2,28 @@
 
 - At most `max_rows` rows are in flight. A finished row frees its pages of the cache at once, and waiting rows move in.
 - If the cache is full, the newest row gives its pages back and waits. Later, its text is read again in one pass.
+- A prefix that rows share, such as a system prompt, is read once: see prefixes.py.
+- On a CPU, rows with the same text so far are *twins*. They share one decode step, and each draws its own token.
 - A row keeps its pages from turn to turn. An observation enters the cache in one pass.
 - A slow environment steps in a thread, while the other rows go on.
 - Each choice's entropy is recorded, so that a tied group needs no pass in the trainer at all.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import torch
 
 from nanorl.drawing import Row, Sampling
-from nanorl.engine import decoder, paged_cache
-from nanorl.engine.decode_attention import PAGE
-from nanorl.engine.paged_cache import PagedCache, Text, Unread, pages_for
-from nanorl.engine.recurrent import TextState
+from nanorl.engine import decoder, paged_cache, prefixes
+from nanorl.engine.paged_cache import PagedCache, Text, Unread
+from nanorl.engine.prefixes import Prefix
 from nanorl.engine.self_check import SHORT_ROW, SMALL_WIDTH
 from nanorl.env import Step
 from nanorl.families.gpt2 import PositionEmbedding
 from nanorl.model import Transformer
-from nanorl.rollouts import Episode
 from nanorl.support import signals
 
 _LONGEST_PLAIN = 256  # new tokens. The plain loop cannot stop half-way for a Ctrl-C, so it only gets quick work.
@@ -41,14 +43,17 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
 def play(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
     if isinstance(model.position_embedding, PositionEmbedding):  # in a CUDA graph, it cannot check for itself
         model.position_embedding.must_hold(max(len(row.episode.prompt) for row in rows) + sampling.max_new_tokens - 1)
-    run_ahead = decoder.run_ahead(model)
-    completion_pages = pages_for(sampling.max_new_tokens + run_ahead)
+    starts = [tuple(row.episode.prompt[:-1]) for row in rows]  # each row decodes its prompt's last token itself
+    is_cpu = model.norm.weight.is_cpu
+    leaves = prefixes.tree(starts, prefixes.TOKENS_OF_A_PASS if is_cpu else prefixes.TOKENS_OF_A_GPU_PASS)
+    flights = [_Flight(row, leaves[start]) for row, start in zip(rows, starts, strict=True)]
     # The pages that the longest rows would need at the length limit, for as many rows as can be in flight.
-    needs = sorted(pages_for(len(row.episode.prompt)) + completion_pages for row in rows)[-sampling.max_rows :]
+    new_tokens = sampling.max_new_tokens + decoder.run_ahead(model)
+    needs = sorted(flight.prefix.pages_needed(flight.length + new_tokens) for flight in flights)[-sampling.max_rows :]
     threads = ThreadPoolExecutor(sampling.workers)
     try:
         with paged_cache.allocated(model, least=max(needs), most=sum(needs), rows=len(needs)) as cache:
-            _Scheduler(model, cache, needs, sampling, threads).run(rows)
+            _Scheduler(model, cache, needs, sampling, threads).run(flights)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
@@ -56,10 +61,11 @@ def play(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
 class _Flight:
     """A row, with what the scheduler knows about it."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, prefix: Prefix) -> None:
         self.row = row
         self.episode = row.episode
-        self.text = Text(gap=0)
+        self.prefix = prefix
+        self.text = Text()  # it falls behind while an older twin's text serves both
         self.pending: Future[Step] | None = None  # its environment's answer
         self._uniform: list[float] = []  # random numbers that were made for tokens which were then dropped
 
@@ -71,6 +77,11 @@ class _Flight:
     def newest_token(self) -> int:
         """It is not in the cache yet: the next decode step puts it there."""
         return (self.episode.completion or self.episode.prompt)[-1]
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """Equal for twins."""
+        return self.prefix, self.episode.prompt[-1], *self.episode.completion
 
     def uniform(self, count: int) -> list[float]:
         """Random numbers for its next choices. As in the plain loop, the n-th choice gets the n-th number."""
@@ -101,20 +112,33 @@ class _Scheduler:
         self.waiting: deque[_Flight] = deque()
         self.live: list[_Flight] = []  # those that have pages, from the oldest to the newest
 
-    def run(self, rows: list[Row]) -> None:
-        self.waiting.extend(map(_Flight, rows))
+    def run(self, flights: list[_Flight]) -> None:
+        self.waiting.extend(flights)
         while self.waiting or self.live:
             signals.stop_if_asked()  # sampling changes nothing, so it may stop anywhere
-            self._grow()
-            self._admit()
-            self._read_new_text()
-            writing = [flight for flight in self.live if not flight.pending]
-            if writing:
-                self._decode(writing)
+            with self._keeping_the_next_rows_prefix():
+                self._retire()
+                self._grow()
+                self._admit()
+            teams = self._twins([flight for flight in self.live if not flight.pending])
+            if teams:
+                self._read_new_text([team[0] for team in teams])
+                self._decode(teams)
+                self._part(teams)
             else:  # nobody can go on until some environment has answered
                 wait([flight.pending for flight in self.live if flight.pending], return_when=FIRST_COMPLETED)
             self._receive_answers()
-            self._retire()
+
+    @contextmanager
+    def _keeping_the_next_rows_prefix(self) -> Iterator[None]:
+        """If all the rows in flight end together, their system prompt must not go with them."""
+        lineage = self.waiting[0].prefix.lineage() if self.waiting else ()
+        cached = next((prefix for prefix in lineage if prefix.users), None)
+        if cached:
+            cached.hold(self.cache)
+        yield
+        if cached:
+            cached.release(self.cache)
 
     def _grow(self) -> None:
         """Give every row the pages for its next tokens. The cache holds any one row, so the oldest always goes on."""
@@ -127,55 +151,70 @@ class _Scheduler:
                 index += 1
             else:
                 newest = self.live.pop()
-                self.cache.release(newest.text)
+                self._release(newest)
                 self.waiting.appendleft(newest)
 
     def _admit(self) -> None:
+        admitted = []
         while self.waiting and len(self.live) < self.sampling.max_rows:
             flight = self.waiting[0]
-            text, length = self._start_of_text(flight.episode), flight.length - 1 + self.run_ahead
-            if text.pages_short_of(length) + self.spare_pages * len(self.live) > len(self.cache.free):
-                return
-            self.cache.hold(text)
-            self.cache.grow(text, length)
-            flight.text = text
+            length = flight.length - 1 + self.run_ahead
+            if flight.prefix.pages_needed(length) + self.spare_pages * len(self.live) > len(self.cache.free):
+                break
+            flight.prefix.hold(self.cache)
+            flight.text = flight.prefix.branch()
+            self.cache.grow(flight.text, length)
+            admitted.append(flight)
             self.live.append(self.waiting.popleft())
+        prefixes.read(self.cache, [flight.prefix for flight in admitted])
+        self.cache.copy([(flight.prefix.text, flight.text) for flight in admitted])
 
-    def _start_of_text(self, episode: Episode) -> Text:
-        """With the prompt's pages, if a row of the same group has them. Each row decodes its last token itself."""
-        shared = len(episode.prompt) - 1
-        gap = -shared % PAGE
-        for other in reversed(self.live):
-            if other.episode.group == episode.group and other.episode.prompt == episode.prompt:
-                return Text(gap, other.text.pages[: pages_for(shared)], shared, TextState(other.text.state.of_prompt))
-        return Text(gap)
+    def _release(self, flight: _Flight) -> None:
+        self.cache.release(flight.text)
+        flight.prefix.release(self.cache)
 
-    def _read_new_text(self) -> None:
-        if self.cache.states.memory:  # a group goes on from the state at the end of its prompt, so that is read first
-            leaders = [flight for flight in self.live if flight.text.length < len(flight.episode.prompt) - 1]
-            self.cache.read([Unread(flight.text, flight.episode.prompt[:-1]) for flight in leaders])
-            for flight in leaders:
-                flight.text.state.share()
+    def _twins(self, flights: list[_Flight]) -> list[list[_Flight]]:
+        """Each team has the oldest of its rows first. A GPU gains nothing by fewer rows, and runs steps ahead."""
+        teams: dict[object, list[_Flight]] = {}
+        for flight in flights:
+            teams.setdefault(flight.content if self.decoder.takes_twins else flight, []).append(flight)
+        return list(teams.values())
+
+    def _part(self, teams: list[list[_Flight]]) -> None:
+        """A row that cannot follow its team's first any longer gets its own copy of the text that they had."""
+        parting = []
+        for first, *others in teams:
+            leads_on = others and not first.pending and not self._is_over(first)
+            for flight in others:
+                follows = leads_on and not flight.pending and flight.content == first.content
+                if not follows and not self._is_over(flight):
+                    parting.append((first.text, flight.text))
+        self.cache.copy(parting)
+
+    def _read_new_text(self, flights: list[_Flight]) -> None:
         unread = []
-        for flight in self.live:
+        for flight in flights:
             if flight.text.length < flight.length - 1:
                 tokens = flight.episode.prompt + flight.episode.completion
                 unread.append(Unread(flight.text, tokens[flight.text.length : -1]))
         self.cache.read(unread)
 
-    def _decode(self, flights: list[_Flight]) -> None:
-        flights = [flights[index] for index in self.cache.states.seat([flight.text.state for flight in flights])]
+    def _decode(self, teams: list[list[_Flight]]) -> None:
+        teams = [teams[index] for index in self.cache.states.seat([team[0].text.state for team in teams])]
+        firsts, flights = [team[0] for team in teams], [flight for team in teams for flight in team]
         count = min(self.steps, max(flight.row.tokens_left(self.sampling) for flight in flights))
-        table = self.cache.page_table([flight.text for flight in flights], self.columns)
-        tokens, positions, gaps = table.new_tensor([(f.newest_token, f.text.length, f.text.gap) for f in flights]).T
+        table = self.cache.page_table([flight.text for flight in firsts], self.columns)
+        tokens, positions = table.new_tensor([(flight.newest_token, flight.text.length) for flight in firsts]).T
         uniform = torch.tensor([flight.uniform(count) for flight in flights], device=table.device)
-        drawn = self.decoder.steps(tokens, positions, gaps, table, uniform)
+        drawn = self.decoder.steps(tokens, positions, table, uniform, [len(team) for team in teams])
         for flight in flights:  # while a GPU is busy, make the random numbers for the next round
             flight.uniform(2 * count)
         rows = zip(flights, *(each.tolist() for each in drawn), strict=True)  # [rows, count] each
-        most_kept = max(self._record(*row) for row in rows)
+        kept = {row[0]: self._record(*row) for row in rows}
+        for flight in firsts:
+            flight.text.length += kept[flight]
         is_mid_turn = any(flight.row.action and not flight.row.turn_ended for flight in flights)
-        self.steps = min(2 * count, self.run_ahead) if is_mid_turn else most_kept
+        self.steps = min(2 * count, self.run_ahead) if is_mid_turn else max(kept.values())
 
     def _record(self, flight: _Flight, tokens: list[int], logps: list[float], entropies: list[float]) -> int:
         """What was drawn after the end of a turn, or beyond the limit, is dropped. Returns how many tokens are kept."""
@@ -184,7 +223,6 @@ class _Scheduler:
         for token, logp, entropy in zip(tokens, logps, entropies, strict=True):
             row.act(token, logp)
             row.episode.entropy.append(entropy)
-            flight.text.length += 1
             kept += 1
             turn_ended = row.turn_ended
             if turn_ended:
@@ -209,12 +247,15 @@ class _Scheduler:
                 if self.sampling.on_token:
                     self.sampling.on_token(flight.episode)
 
-    def _retire(self) -> None:
+    def _is_over(self, flight: _Flight) -> bool:
         """A row that waits stays even at the length limit, since the answer says whether its episode finished."""
+        return not flight.pending and (flight.row.done or flight.row.tokens_left(self.sampling) <= 0)
+
+    def _retire(self) -> None:
         staying = []
         for flight in self.live:
-            if flight.pending or (not flight.row.done and flight.row.tokens_left(self.sampling) > 0):
-                staying.append(flight)
+            if self._is_over(flight):
+                self._release(flight)
             else:
-                self.cache.release(flight.text)
+                staying.append(flight)
         self.live = staying

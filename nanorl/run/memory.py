@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from nanorl.engine import costs, parallel, recurrent
+from nanorl.engine.batching import LEAST_TOKENS
 from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.engine.packed_weights import packs
 from nanorl.engine.paged_cache import LOGIT_BYTES, PREFILL_TOKENS
@@ -66,7 +67,7 @@ def rows_that_fit(arch: Architecture, prompt: int, new: int, itemsize: int, devi
     # A fifth of the memory, even if every row has a prompt of its own to prefill.
     row = logits + _cache_row(arch, prompt + new, itemsize, gpu=False) + prompt * _layer_activations(arch, itemsize)
     row += _states(arch)
-    useful = max(64, GB // row) if device.type == "cpu" else 1024  # beyond 64 rows a CPU's products are hardly faster
+    useful = max(128, GB // row) if device.type == "cpu" else 1024  # with more rows than that, a CPU is hardly faster
     return max(1, min(1024, useful, capacity // 5 // row))
 
 
@@ -198,7 +199,11 @@ def estimate(
     state = optimizer + learners * gradients + frozen
     savings = {
         f"lower --sampler-rows from {flying}": (flying > 1) * max(sampling - updating, gpu * sampler_logits / 2),
-        f"lower --micro-batch-tokens from {config.micro_batch_tokens}": (rows > 1) * activations / 2,
+        f"lower --micro-batch-tokens from {config.micro_batch_tokens}": (
+            config.micro_batch_tokens >= 2 * (prompt + answer) and rows > 1
+        )
+        * activations
+        / 2,
         "--activation-checkpointing": (not config.activation_checkpointing) * activations * 0.9,
         "--offload-optimizer": (gpu and optimizer_here) * state,
         "--offload-reference": gpu * (held["reference model"] + held["teacher"]),
@@ -217,11 +222,15 @@ def _micro_batch(
 ) -> tuple[float, float, int]:
     """The bytes of one micro-batch's activations, those of its logits, and its rows."""
     rows = math.ceil(config.prompts_per_step * group / (ranks * config.mini_batches))
-    rows = max(1, min(rows, config.micro_batch_tokens // (prompt + answer)))
+    budget = max(config.micro_batch_tokens, prompt + answer)
+    # A CPU's micro-batch counts a shared prefix once. A GPU's counts it for each row, which has a copy of its keys.
+    rows = min(rows, budget // (prompt + answer if gpu else min(LEAST_TOKENS, prompt + answer)))
     prompts = math.ceil(rows / group)
-    tokens = rows * answer + prompts * prompt
-    attention = 4 * arch.heads * arch.head_dim * itemsize  # it alone sees a shared prompt once for each row
-    layers = [tokens * each + (rows - prompts) * prompt * attention for each in costs.activations(arch, itemsize)]
+    tokens = min(budget, rows * answer + prompts * prompt)
+    copies = (rows - prompts) * prompt if gpu else 0
+    attention = 4 * arch.heads * arch.head_dim * itemsize
+    states = 2 * rows * costs.state_bytes(arch) / arch.layers  # a row may start two runs of a recurrence
+    layers = [tokens * each + copies * attention + states for each in costs.activations(arch, itemsize)]
     kept = arch.layers * 4 * arch.width * tokens if config.activation_checkpointing else sum(layers)
     per_logit, chunk = (3 * itemsize, GPU_CHUNK_LOGITS) if gpu else (16, CHUNK_LOGITS)  # the kernels need no copies
     return max(layers) + kept, per_logit * min(chunk, tokens * arch.vocab), rows

@@ -108,7 +108,7 @@ def test_a_shared_prompt_gives_the_log_probs_of_separate_rows(model):
 
 def test_micro_batches_keep_to_the_budget_and_ranks_get_equal_tokens():
     lengths = [5, 5, 30, 2, 2, 2, 8, 6]
-    assert micro_batches(lengths, range(8), 16) == [slice(0, 2), slice(2, 3), slice(3, 6), slice(6, 8)]
+    assert micro_batches(lengths, range(8), 16) == [slice(0, 2), slice(2, 3), slice(3, 7), slice(7, 8)]
     whole_groups = micro_batches([2] * 9, range(9), 8, groups=[0, 0, 0, 1, 1, 1, 1, 1, 2])
     assert whole_groups == [slice(0, 3), slice(3, 7), slice(7, 9)]  # the second is too large for any micro-batch
     assert balance(lengths, 2) == [range(3), range(3, 8)]

@@ -32,7 +32,7 @@ def failure(card, tmp_path):
 
 def before_each_step(monkeypatch, change):
     """`change` gets the decoder and the step's inputs by name, and returns those to replace."""
-    step, names = decoder.Decoder._step, ("addresses", "tokens", "positions", "gaps", "page_table", "uniform")
+    step, names = decoder.Decoder._step, ("addresses", "tokens", "positions", "page_table", "uniform")
 
     def changed(self, *values):
         inputs = dict(zip(names, values, strict=True))
@@ -49,8 +49,8 @@ def test_a_tensor_left_on_the_host(failure, monkeypatch):
 
 
 def test_a_wait_during_a_capture(failure, monkeypatch):
-    def trimmed(_, page_table, positions, gaps, **others):
-        return {"page_table": page_table[:, : int((gaps + positions).max()) // decode_attention.PAGE + 1]}
+    def trimmed(_, page_table, positions, **others):
+        return {"page_table": page_table[:, : int(positions.max()) // decode_attention.PAGE + 1]}
 
     before_each_step(monkeypatch, trimmed)
     assert "not permitted when stream is capturing: _local_scalar_dense waits" in failure("graphs")
