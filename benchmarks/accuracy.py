@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from step import peft_config, trl_config
+from peer import SAMPLERS, Tuning, peft_config, sampler_settings, trl_settings
 from turns import ALLOCATOR, DTYPE, MODEL, Turn, conclude, flags, processes, timed_steps
 
 import nanorl
@@ -77,10 +77,10 @@ def run_ours(side: Side) -> None:
     timed_steps(side.config, side.before_step, after_step)
 
 
-def run_trl(side: Side, rows_at_once: int) -> None:
+def run_trl(side: Side, tuning: Tuning) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import GRPOTrainer
+    from trl import GRPOConfig, GRPOTrainer
 
     ours, tokenizer, rewards = side.config, Pretrained(MODEL).tokenizer, list[float]()
 
@@ -99,9 +99,12 @@ def run_trl(side: Side, rows_at_once: int) -> None:
     callback = TrainerCallback()
     callback.on_step_begin = lambda *_, **__: side.before_step()
     callback.on_step_end = lambda *_, **__: side.after_step(statistics.fmean(rewards), policy)
-    config = trl_config(
-        per_device_train_batch_size=rows_at_once,
-        gradient_accumulation_steps=ours.prompts_per_step * ours.group_size // rows_at_once,
+    problems = stream(word_problems().train, ours.seed, range(ours.steps * ours.prompts_per_step))
+    rows = ours.prompts_per_step * ours.group_size
+    longest_prompt = max(len(tokenizer.encode_prompt(problem.prompt)) for problem in problems)
+    config = GRPOConfig(
+        per_device_train_batch_size=tuning.rows,
+        gradient_accumulation_steps=rows // tuning.rows,
         num_generations=ours.group_size,
         max_completion_length=ours.max_new_tokens,
         temperature=ours.temperature,
@@ -111,8 +114,10 @@ def run_trl(side: Side, rows_at_once: int) -> None:
         beta=ours.kl_coef,
         max_steps=ours.steps,
         seed=ours.seed,
+        shuffle_dataset=False,
+        **trl_settings(),
+        **sampler_settings(tuning.sampler, rows, longest_prompt + ours.max_new_tokens),
     )
-    problems = stream(word_problems().train, ours.seed, range(ours.steps * ours.prompts_per_step))
     data = Dataset.from_list(
         [{"prompt": [{"role": "user", "content": p.prompt}], "answer": p.answer} for p in problems]
     )
@@ -143,6 +148,7 @@ def main() -> None:
     parser.add_argument("--target", type=float, default=0.75, help="the held-out accuracy to reach")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trl-rows", type=int, default=16, choices=[4, 8, 16, 32, 64], help="in its micro-batch")
+    parser.add_argument("--trl-sampler", default="static", choices=SAMPLERS)
     given = parser.parse_args()
     out = tempfile.mkdtemp() if given.side else None
     config = nanorl.Config(
@@ -153,7 +159,7 @@ def main() -> None:
         given.target, given.trl_rows = 0.0, 4
     if given.side:
         side = Side(config, given.target)
-        return run_trl(side, given.trl_rows) if given.side == "TRL" else run_ours(side)
+        return run_trl(side, Tuning(given.trl_rows, given.trl_sampler)) if given.side == "TRL" else run_ours(side)
     reports = race(given.target, config.steps)
     short = [side for side, report in reports.items() if not report["held_out"] >= given.target]
     if short:

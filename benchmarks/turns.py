@@ -1,6 +1,7 @@
 """What the speed benchmarks share. Each side has a process of its own, for its peak memory, and they take turns."""
 
 import argparse
+import cProfile
 import json
 import os
 import statistics
@@ -49,6 +50,11 @@ def timed_steps(config: nanorl.Config, before: Callable[[], None], after: Callab
             after(run)
 
 
+def varied(completion_ids: list[list[int]], **others: Any) -> list[float]:
+    """A reward that differs within every group, so that neither side can skip a row."""
+    return [float(row % GROUP) for row in range(len(completion_ids))]
+
+
 def questions(data: str | None) -> list[Any]:
     return [problem.prompt for problem in load_split("gsm8k", data, None, TaskSettings()).train]
 
@@ -56,17 +62,28 @@ def questions(data: str | None) -> list[Any]:
 class Turn:
     """In a side's process: wait to be told, and report afterwards. A warm-up is part of its first turn, untimed."""
 
-    def __init__(self, warm_up: bool = False) -> None:
+    def __init__(self, warm_up: bool = False, profile: str | None = None) -> None:
+        """`profile` names a file for cProfile's figures of the timed turns."""
         self.warm_up, self.told, self.memory_before = warm_up, False, 0
+        self.profile, self.profiler = profile, cProfile.Profile()
 
-    def begin(self) -> None:
+    def wait(self) -> None:
+        """Call this before untimed work, which would otherwise slow the other side's turn."""
         if not self.told and not sys.stdin.readline():
             os._exit(0)
-        self.told, self.began = True, time.perf_counter()
+        self.told = True
+
+    def begin(self) -> None:
+        self.wait()
+        if self.profile and not self.warm_up:
+            self.profiler.enable()
+        self.began = time.perf_counter()
 
     def end(self, tokens: int, untimed: Callable[[], dict[str, Any]] = dict) -> None:
         """`untimed` gives more figures for the report."""
         seconds, peak = time.perf_counter() - self.began, (hardware.peak_memory(CPU) or 0) - self.memory_before
+        if self.profile:
+            self.profiler.dump_stats(self.profile)  # this also stops it
         if not self.warm_up:
             print(
                 "\n" + _MARK + json.dumps({"seconds": seconds, "tokens": tokens, "peak": peak} | untimed()), flush=True
