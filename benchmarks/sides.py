@@ -138,10 +138,11 @@ def load_data_in_trl(job: Job) -> None:
     from trl import SFTConfig, SFTTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    workers = torch.get_num_threads() if job.inputs.size == "large" else None  # starting them takes seconds
     while True:
         job.turn.wait()
         path, model = fresh_file(job), AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE)
-        args = SFTConfig(**peer.trl_settings() | {"model_init_kwargs": None}, dataset_num_proc=torch.get_num_threads())
+        args = SFTConfig(**peer.trl_settings() | {"model_init_kwargs": None}, dataset_num_proc=workers)
         job.turn.begin()
         data = load_dataset("json", data_files=str(path), split="train", cache_dir=tempfile.mkdtemp())
         next(iter(SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer).get_train_dataloader()))
