@@ -123,7 +123,7 @@ class Checks:
         assert fused_layers.applies_to(arch) and fused_layers.operations(self.device, dtype) is not fused_layers.TWINS
         assert dtype == torch.float32 or fused_layers.adds_in_float32(self.device, dtype)
         has_flash = attention.flash_works(self.device, dtype, arch.head_dim)
-        return f"Triton {sys.modules['triton'].__version__}, and " + ("FlashAttention" if has_flash else "buckets")
+        return f"Triton {sys.modules['triton'].__version__}, and " + ("FlashAttention" if has_flash else "bundles")
 
     def kernels(self, dtype, rows):
         fused = chunked_logits.fused_or(*TWINS, self.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nanorl.drawing import Sampling, draw
-from nanorl.engine import chunked_logits, costs, decode_attention, experts, graphs, packed_weights
+from nanorl.engine import chunked_logits, costs, decode_attention, experts, graphs
 from nanorl.engine.decode_attention import Slots
 from nanorl.engine.edits import is_edited
 from nanorl.engine.paged_cache import PagedCache
@@ -37,7 +37,7 @@ def _is_recordable(model: Transformer) -> bool:
 
 class Decoder:
     def __init__(self, model: Transformer, cache: PagedCache, sampling: Sampling) -> None:
-        self.model = packed_weights.for_few_rows(model)
+        self.model = cache.model
         self.heads = model.arch.heads
         self.last_position = model.arch.context - 1 if model.position_embedding else None
         self.cache = cache

@@ -5,7 +5,7 @@ ever writes to a page that it shares.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanorl.engine import attention, costs, decode_attention, graphs, recurrent
+from nanorl.engine import attention, costs, decode_attention, graphs, packed_weights, recurrent
 from nanorl.engine.decode_attention import PAGE, keys_and_values
 from nanorl.model import Transformer
 
@@ -80,7 +80,7 @@ def room(free_bytes: float, rows: int, vocab: int) -> int:
 class PagedCache:
     def __init__(self, model: Transformer, pages: int, dtype: torch.dtype, seats: int = 0) -> None:
         arch = model.arch
-        self.model: Callable[..., Tensor] = model
+        self.model = packed_weights.for_few_rows(model)
         self.dtype = model.norm.weight.dtype
         self.device = model.norm.weight.device
         # Page 0 belongs to no row: padding points at it. A CPU pays for no page until it is written.

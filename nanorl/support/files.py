@@ -46,7 +46,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is quicker, but may overflow
             raise TrainingStopped(
                 f"{name} is not finite, so nothing was saved. Start again with a lower learning rate."
             )

@@ -5,8 +5,10 @@ A row that is too long is skipped, never cut: a cut would go through the templat
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from nanorl.data.messages import last_question
 from nanorl.data.problems import Problem
@@ -15,6 +17,9 @@ from nanorl.support.console import UserError
 from nanorl.tasks.demonstrations import Imitation, Posed, findings
 from nanorl.tasks.row_report import TOO_LONG, RowReport, naming
 from nanorl.tasks.survival import Survival
+
+_T = TypeVar("_T")
+_ROWS_AT_ONCE = 512  # so that a bad row is reported before the whole file is encoded
 
 
 @dataclass(frozen=True)
@@ -77,13 +82,27 @@ def _without_calls(problem: Problem) -> Problem:
     return replace(problem, prompt=prompt[: last_question(prompt) + 1])
 
 
+def on_every_core(encode: Callable[[Problem], _T], problems: Sequence[Problem]) -> Iterator[_T]:
+    """The tokenizer works outside Python's lock, so threads encode some rows while another row is being rendered."""
+
+    def named(problem: Problem) -> _T:
+        with naming(problem):
+            return encode(problem)
+
+    with ThreadPoolExecutor() as threads:
+        for start in range(0, len(problems), _ROWS_AT_ONCE):
+            yield from threads.map(named, problems[start : start + _ROWS_AT_ONCE])
+
+
 def pose_examples(problems: Sequence[Problem], imitation: Imitation, limits: Limits, report: RowReport) -> list[Posed]:
     survival, rows = Survival(imitation.chat, imitation.examples), []
-    for problem in problems:
-        with naming(problem):
-            trained = imitation.trained(problem)
-            examples = imitation.examples(problem, trained)
-            found = survival.check(problem, trained) + findings(problem, trained) if trained else []
+
+    def encoded(problem: Problem) -> tuple[list[Posed], list[str]]:
+        trained = imitation.trained(problem)
+        examples = imitation.examples(problem, trained)
+        return examples, survival.check(problem, trained) + findings(problem, trained) if trained else []
+
+    for problem, (examples, found) in zip(problems, on_every_core(encoded, problems), strict=True):
         fault = _example_fault(problem, examples, limits)
         if fault:
             report.skip(problem, fault)

@@ -8,9 +8,9 @@ from nanorl.data.problems import Problem
 from nanorl.pretrained.chat import as_messages
 from nanorl.rollouts import Episode
 from nanorl.tasks.demonstrations import Imitation, Posed, mark_of
-from nanorl.tasks.posing import Limits
+from nanorl.tasks.posing import Limits, on_every_core
 from nanorl.tasks.reward_model import shared_length
-from nanorl.tasks.row_report import RowReport, naming
+from nanorl.tasks.row_report import RowReport
 from nanorl.tasks.survival import Survival
 
 
@@ -29,17 +29,17 @@ def pose_pairs(
     one, other = (encode(Problem("?", demonstration=text), [1])[0].given[0].completion for text in "12")
     ending = list(commonprefix([one[::-1], other[::-1]]))[::-1]
     chat, survival, rows = imitation.chat, Survival(imitation.chat, encode), []
-    for problem in problems:
+
+    def encoded(problem: Problem) -> tuple[str | None, list[str], list[Episode]]:
         fault = _fault(problem, chat.raw)
+        sides = [] if fault else [(side, _own_turns(side)) for side in (problem, problem.swapped())]
+        found = [finding for side, own in sides for finding in survival.check(side, own if for_policy else own[-1:])]
+        return fault, found, [example.given[0] for side, own in sides for example in encode(side, own)]
+
+    for problem, (fault, found, whole) in zip(problems, on_every_core(encoded, problems), strict=True):
         if fault:
             report.skip(problem, fault)
             continue
-        with naming(problem):
-            sides = [(side, _own_turns(side)) for side in (problem, problem.swapped())]
-            found = [
-                finding for side, own in sides for finding in survival.check(side, own if for_policy else own[-1:])
-            ]
-            whole = [example.given[0] for side, own in sides for example in encode(side, own)]
         pair = [_cut(episode, limits.answer, ending, for_policy) for episode in whole]
         is_cut = pair != whole
         fault = _token_fault(pair, limits, is_cut)

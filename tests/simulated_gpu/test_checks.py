@@ -52,7 +52,7 @@ def test_the_whole_script_passes_on_an_h100_that_has_only_ten_packages(tmp_path)
     assert table.count(" ok ") >= 49
 
 
-@pytest.mark.parametrize(("name", "attention"), [("H100", "FlashAttention"), ("T4", "buckets")])
+@pytest.mark.parametrize(("name", "attention"), [("H100", "FlashAttention"), ("T4", "bundles")])
 def test_the_kernels_sampling_and_gradients(name, attention, tmp_path):
     with simulated_card(name):
         rows = passed(gpu_check.Checks(tmp_path).all(), "^(?!training|float32 products)")
