@@ -37,7 +37,7 @@ class Tuning:
     """What may change TRL's speed, and not its result."""
 
     rows: int = 4  # in a micro-batch; a pair counts as one
-    sampler: str = "plain"
+    sampler: str = "static"
 
 
 def peft_config(lora_rank: int, task: str = "CAUSAL_LM") -> Any:
