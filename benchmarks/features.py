@@ -165,11 +165,11 @@ def main() -> None:
     if given.side:
         return run_side(given, inputs)
 
-    table, results = [HEAD], {}
+    table, results = [HEAD], dict[str, Figures]()
     print("|", " | ".join(HEAD), "|\n|" + "---|" * len(HEAD))
     for name in given.only:
         tried = [measure(name, tuning, given) for tuning in tunings(FEATURES[name], given)]
-        results[name] = min(tried, key=lambda figures: figures.get("theirs", figures["ours"])["seconds"])
+        results[name] = min(tried, key=lambda figures: figures["ours" if given.alone else "theirs"]["seconds"])
         table.append(cells(FEATURES[name], inputs, results[name]))
         print("|", " | ".join(table[-1]), "|", flush=True)
     conclude("Training has LoRA of rank 8, unless the row says otherwise", results | {"table": table}, given.json)

@@ -106,7 +106,7 @@ def make_trainer(
     samples = config.algo in ("grpo", "distill")
     batch_rows = config.prompts_per_step * (config.group_size if samples else 1)
     rows_at_once = math.gcd(tuning.rows, batch_rows)
-    settings = trl_settings() | {
+    settings: dict[str, Any] = trl_settings() | {
         "per_device_train_batch_size": rows_at_once,
         "gradient_accumulation_steps": batch_rows // rows_at_once,
         "learning_rate": config.lr,

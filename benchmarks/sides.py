@@ -222,7 +222,7 @@ def save_checkpoint_in_trl(job: Job) -> None:
     callback.on_step_end = lambda *_, **__: job.turn.begin()
     callback.on_save = lambda *_, **__: job.turn.end(0)
     saving = peer.trl_settings(torch.float32) | {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
-    trainer = peer.make_trainer(job.config(workload), workload.rows, job.tuning, **saving)
+    trainer = peer.make_trainer(job.config(workload), workload.rows, job.tuning, None, (), **saving)
     trainer.add_callback(callback)
     trainer.train()
 
