@@ -58,15 +58,16 @@ def training(title: str, make: Callable[[Inputs], Workload], by_command: bool = 
     return replace(feature, **others)
 
 
+PAGED = Tuning(sampler="continuous")  # of TRL's samplers, only this can share a long prefix between rows
 FEATURES = {
-    "system-prompt": training("GRPO, a system prompt of 400 tokens", workloads.system_prompt, rounds=1),
+    "system-prompt": training("GRPO, a system prompt of 400 tokens", workloads.system_prompt, rounds=1, tuning=PAGED),
     "twelve-prompts": training(
         "The same, against one prompt",
         workloads.system_prompt,
         theirs=lambda job: sides.train_in_python(workloads.system_prompt(job.inputs, prompts=1), job),
         peer="nanorl, 1 prompt",
     ),
-    "tools": training("GRPO with tools, Granite 350M", workloads.tools, rounds=1),
+    "tools": training("GRPO with tools, Granite 350M", workloads.tools, rounds=1, tuning=PAGED),
     "sft": training("SFT", workloads.sft),
     "dpo": training("DPO", workloads.dpo),
     "sft-all": training("SFT, every weight", partial(workloads.sft, lora_rank=0), rounds=2),
