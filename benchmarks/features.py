@@ -58,15 +58,16 @@ def training(title: str, make: Callable[[Inputs], Workload], by_command: bool = 
     return replace(feature, **others)
 
 
+PAGED = Tuning(sampler="continuous")  # of TRL's samplers, only this can share a long prefix between rows
 FEATURES = {
-    "system-prompt": training("GRPO, a system prompt of 400 tokens", workloads.system_prompt, rounds=1),
+    "system-prompt": training("GRPO, a system prompt of 400 tokens", workloads.system_prompt, rounds=1, tuning=PAGED),
     "twelve-prompts": training(
         "The same, against one prompt",
         workloads.system_prompt,
         theirs=lambda job: sides.train_in_python(workloads.system_prompt(job.inputs, prompts=1), job),
         peer="nanorl, 1 prompt",
     ),
-    "tools": training("GRPO with tools, Granite 350M", workloads.tools, rounds=1),
+    "tools": training("GRPO with tools, Granite 350M", workloads.tools, rounds=1, tuning=PAGED),
     "sft": training("SFT", workloads.sft),
     "dpo": training("DPO", workloads.dpo),
     "sft-all": training("SFT, every weight", partial(workloads.sft, lora_rank=0), rounds=2),
@@ -165,11 +166,11 @@ def main() -> None:
     if given.side:
         return run_side(given, inputs)
 
-    table, results = [HEAD], {}
+    table, results = [HEAD], dict[str, Figures]()
     print("|", " | ".join(HEAD), "|\n|" + "---|" * len(HEAD))
     for name in given.only:
         tried = [measure(name, tuning, given) for tuning in tunings(FEATURES[name], given)]
-        results[name] = min(tried, key=lambda figures: figures.get("theirs", figures["ours"])["seconds"])
+        results[name] = min(tried, key=lambda figures: figures["ours" if given.alone else "theirs"]["seconds"])
         table.append(cells(FEATURES[name], inputs, results[name]))
         print("|", " | ".join(table[-1]), "|", flush=True)
     conclude("Training has LoRA of rank 8, unless the row says otherwise", results | {"table": table}, given.json)

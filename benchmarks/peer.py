@@ -37,7 +37,7 @@ class Tuning:
     """What may change TRL's speed, and not its result."""
 
     rows: int = 4  # in a micro-batch; a pair counts as one
-    sampler: str = "plain"
+    sampler: str = "static"
 
 
 def peft_config(lora_rank: int, task: str = "CAUSAL_LM") -> Any:
@@ -106,7 +106,7 @@ def make_trainer(
     samples = config.algo in ("grpo", "distill")
     batch_rows = config.prompts_per_step * (config.group_size if samples else 1)
     rows_at_once = math.gcd(tuning.rows, batch_rows)
-    settings = trl_settings() | {
+    settings: dict[str, Any] = trl_settings() | {
         "per_device_train_batch_size": rows_at_once,
         "gradient_accumulation_steps": batch_rows // rows_at_once,
         "learning_rate": config.lr,
