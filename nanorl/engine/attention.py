@@ -107,7 +107,7 @@ class Bundles:
 def _bundled(spans: list[Span], key_index: Tensor, window: int | None, pairs_of_a_call: int) -> list[slice]:
     """A span joins the bundle before it, while few of that bundle's query-key pairs are hidden."""
     in_common = [0, *(key_index[1:] == key_index[:-1]).cumprod(-1).sum(-1).tolist()]  # with the span before
-    firsts = []
+    firsts: list[int] = []
     queries = keys = needed = 0
     for number, span in enumerate(spans):
         own_queries, own_keys = span.stop - span.start, span.stop - span.first_key(window)
