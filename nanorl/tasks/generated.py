@@ -3,7 +3,7 @@
 import itertools
 from random import Random
 
-from nanorl.data.problems import Problem, Split, hold_out
+from nanorl.data.problems import Problem, Split, hold_out, tenth_by_hash
 
 
 def _hold_out_first(count: int, problems: list[Problem]) -> Split:
@@ -39,6 +39,36 @@ def long_sums() -> Split:
         question, answer = "+".join(map(str, random.sample(numbers, 4))), sum(numbers)
         call = f"<<{question}={answer}>>" if random.random() < 0.2 else ""
         problems.append(Problem(f"{question}=", str(answer), demonstration=f"{call}{answer}"))
+    return _hold_out_first(500, problems)
+
+
+def digit_sums() -> Split:
+    """ "7485__=" -> "Answer: 4", the last digit of 7 + 4 + 8 + 5.
+
+    One demonstration in five begins with "<think>7194</think>", the last digits of the running totals. Each of those
+    takes one addition, while a direct answer takes all the additions within one token.
+    The tiny model finds the next digit by its position, so every prompt is padded to the same width.
+    """
+    random, problems = Random("think"), []
+    for _ in range(20_000):
+        digits = "".join(random.choices("0123456789", k=random.randint(2, 6)))
+        totals = "".join(str(total % 10) for total in itertools.accumulate(map(int, digits)))
+        working = f"<think>{totals}</think>" if random.random() < 0.2 else ""
+        problems.append(Problem(f"{digits:_<6}=", totals[-1], demonstration=f"{working}Answer: {totals[-1]}"))
+    in_any_order = ["".join(sorted(str(problem.prompt))) for problem in problems]
+    split = hold_out(problems, in_any_order, tenth_by_hash(in_any_order))
+    # Short problems repeat. That keeps them common in training, but an evaluation should count each one once.
+    return Split(split.train, list({problem.prompt: problem for problem in split.held_out}.values()))
+
+
+def arithmetic() -> Split:
+    """ "What is 7 * 15 + 33 - 2?" -> "136". A small pretrained model is usually wrong, unless it writes the steps."""
+    numbers = list(itertools.product(range(3, 10), range(11, 20), range(11, 50), range(2, 10)))
+    problems = []
+    for a, b, c, d in Random("arithmetic").sample(numbers, 4500):
+        product, answer = a * b, a * b + c - d
+        working = f"{a} * {b} = {product}, and {product} + {c} = {product + c}, and {product + c} - {d} = {answer}."
+        problems.append(Problem(f"What is {a} * {b} + {c} - {d}?", str(answer), demonstration=working))
     return _hold_out_first(500, problems)
 
 
