@@ -25,6 +25,7 @@ from nanorl import (
     token_logprobs,
     with_advantages,
 )
+from nanorl.model import precise
 
 Rows = list[dict[str, float]]  # one for each step, as in metrics.jsonl
 
@@ -102,9 +103,9 @@ def logits(model: Transformer, tokens: Tensor) -> Tensor:  # [rows, time] -> [ro
 
     def attend(layer: int, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (rows, time)).transpose(1, 2) for x in qkv)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
 
-    return model(tokens.flatten(), torch.arange(time).repeat(rows), attend).unflatten(0, (rows, time))
+    return precise(model(tokens.flatten(), torch.arange(time).repeat(rows), attend)).unflatten(0, (rows, time))
 
 
 def gradient(scalar: Tensor, model: Transformer) -> Tensor:  # [parameters]
@@ -151,8 +152,8 @@ def plot(axes: Axes, rows: Rows, y: str, label: str, x: str = "step", **style: A
     axes.plot([row[x] for row in points], [row[y] for row in points], label=label, **style)
 
 
-def finish(options: Options, axes: Axes, results: Mapping[str, float]) -> None:
-    """Save the figure that `axes` is part of, and print the results that the lesson's table lists."""
+def save(axes: Axes, path: Path) -> None:
+    """Save the figure that `axes` is part of."""
     figure = axes.figure
     assert isinstance(figure, Figure)
     for panel in figure.axes:
@@ -160,11 +161,16 @@ def finish(options: Options, axes: Axes, results: Mapping[str, float]) -> None:
         panel.grid(alpha=0.3)
         if panel.get_legend_handles_labels()[0] and not panel.get_legend():
             panel.legend(fontsize="small")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def finish(options: Options, axes: Axes, results: Mapping[str, float]) -> None:
+    """Print the results that the lesson's table lists, and save the figure."""
     for name, value in results.items():
         print(f"{name}: {value:.3g}")
     try:
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(options.out, dpi=100)
+        save(axes, options.out)
     except (OSError, ValueError) as reason:
         print(f"error: cannot draw {options.out}: {reason}. Give --out another .png file.", file=sys.stderr)
         raise SystemExit(2) from None

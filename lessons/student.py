@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from lessons import grading, lab
-from lessons.own_trainer.tasks import train_on_addition
+from lessons.own_trainer import running
 from nanorl.support.console import UserError, printable
 
 
@@ -48,7 +48,7 @@ def train(given: argparse.Namespace) -> None:
         stages = ", ".join(other.name[:2] for other in grading.lessons() if grading.BUILD in grading.exercises(other))
         raise UserError(f"{lesson.name} has no stage of the trainer. Choose from {stages}.")
     try:
-        train_on_addition(grading.Work(folder / "build.py", off_limits=()).train, options)
+        running.run(grading.Work(folder / "build.py", off_limits=()).train, given.task, options, given.out)
     except NotImplementedError:
         print(f"Not written yet: see {folder / 'build.py'}.")
     except grading.Hint as hint:
@@ -66,8 +66,10 @@ def parser() -> tuple[argparse.ArgumentParser, "argparse._SubParsersAction[argpa
     checking.add_argument("--seed", type=int, default=0, help="decides the inputs that your functions are given")
     checking.set_defaults(run=check)
 
-    training = commands.add_parser("train", help="run your own trainer, build.py, on addition")
+    training = commands.add_parser("train", help="run your own trainer, build.py, and save the model")
     training.add_argument("lesson", type=lesson_named, help="its number, such as 03")
+    training.add_argument("--task", choices=running.SETUPS, default="addition", help="arithmetic downloads a model")
+    training.add_argument("--out", type=Path, help="a new folder for the model and its curves; without it, in runs/")
     training.add_argument("--folder", type=Path, help="where your build.py is; without it, the lesson's folder")
     training.add_argument("--seed", type=int, default=0, help="decides the starting model and every sample")
     training.add_argument("--short", action="store_true", help="only check that it runs: the results mean nothing")

@@ -32,6 +32,7 @@ class Question(NamedTuple):
     prompt: list[int]
     demonstration: list[int]  # a right completion, with its EOS (stop) token
     answer: str
+    text: str  # of the prompt, without any chat template
 
 
 class Puzzles:
@@ -41,16 +42,19 @@ class Puzzles:
         self, seed: int, accuracy: float = 0.2, task: tuple[Problems, Problems] | None = None, max_new_tokens: int = 6
     ) -> None:
         train, held_out = task or nanorl.task_rows("addition")
+        self._pose(nanorl.tiny_model(train, accuracy=accuracy, seed=seed), train, held_out, max_new_tokens)
+
+    def _pose(self, policy: nanorl.Policy, train: Problems, held_out: Problems, max_new_tokens: int) -> None:
         self.defaults = {"prompts_per_step": 32, "group_size": 4, "max_new_tokens": max_new_tokens}
         self.bonus = 0.0  # added to every score in training
-        policy = nanorl.tiny_model(train, accuracy=accuracy, seed=seed)
-        self.start, self.tokenizer = policy.model, policy.tokenizer
+        self.policy, self.start, self.tokenizer = policy, policy.model, policy.tokenizer
         self.train = [self._as_tokens(problem) for problem in train]
         self.held_out = [self._as_tokens(problem) for problem in held_out[:400]]
 
     def _as_tokens(self, problem: dict[str, Any]) -> Question:
         demonstration = self.tokenizer.encode(problem["completion"]) + self.tokenizer.stop_ids[:1]
-        return Question(self.tokenizer.encode(problem["prompt"]), demonstration, problem["answer"])
+        prompt = self.tokenizer.encode_prompt(problem["prompt"])
+        return Question(prompt, demonstration, problem["answer"], problem["prompt"])
 
     def questions(self, seed: str, count: int) -> list[Question]:
         return Random(seed).choices(self.train, k=count)

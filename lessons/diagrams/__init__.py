@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lessons.diagrams import curves, schematics
+from lessons.diagrams import curves, reasoning, schematics
 from lessons.diagrams.canvas import Canvas
 
 COURSE = Path(__file__).resolve().parents[1]
@@ -37,6 +37,7 @@ def every_diagram() -> dict[Path, Canvas]:
         COURSE / "17_lora_distillation/signal.svg": schematics.teacher_signal(),
         COURSE / "18_off_policy/asynchronous.svg": schematics.asynchronous(),
         COURSE / "19_papers/r1_pipeline.svg": schematics.r1_pipeline(),
+        COURSE / "20_reasoning/passes.svg": reasoning.passes(),
     }
 
 

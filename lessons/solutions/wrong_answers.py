@@ -441,4 +441,24 @@ WRONG_ANSWERS = {
         ("mixed.sum()", "len(mixed)", "still counts as a prompt"),
         (".clamp(min=1)", "", "avoid 0 / 0"),
     ],
+    "20 implement": [
+        ("gold_wins / winners.sum(-1).clamp(min=1)", "(answers == gold[:, None]).any(-1).float()", "That is pass@k"),
+        ("votes == votes.amax(-1, keepdim=True)", "2 * votes > answers.shape[1]", "does not need half"),
+        (" / winners.sum(-1).clamp(min=1)", ".float()", "counted as a win"),
+        (" / winners.sum(-1).clamp(min=1)", " * (winners.sum(-1) == 1).float()", "counted as a loss"),
+        ("torch.arange(10)", "torch.tensor([*range(10), -1])", "have won a vote"),
+        (" & (votes > 0)", "", "nobody voted"),
+        ("(before + digits)", "digits.cumsum(-1)", "one slip also costs"),
+        ("F.pad(totals[:, :-1], (1, 0))", "totals.roll(1, -1)", "starts from a total of 0"),
+    ],
+    "20 find": [
+        ("((completions == EOS).cumsum(-1) == 0).sum(-1)", "completions.argmax(-1)", "must pay for all"),
+        ("(completions == EOS).cumsum(-1) == 0", "completions.cumsum(-1) == completions", "not a THINK token"),
+    ],
+    "20 extend": [
+        (" * score.mean(-1, keepdim=True)", "", "pays the same price"),
+        ("score.mean(-1, keepdim=True)", "score", "own score"),
+        ("score.mean(-1, keepdim=True)", "score.mean()", "whole batch"),
+        ("reward - reward.mean(-1, keepdim=True)", "reward", "These are the rewards"),
+    ],
 }
