@@ -2,15 +2,21 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import pytest
+import torch
 
+import nanorl
 from lessons import grading
 from lessons.__main__ import main
 from lessons.own_trainer.gradient import COMMON_MISTAKES
+from lessons.own_trainer.running import SETUPS
 from lessons.solutions.wrong_answers import WRONG_ANSWERS
 from tests.course.solving import solved, untouched, write
 from tests.course.test_teaching import hand_in, marks
+from tests.families import NARROW, random_family
+from tests.support import logits
 
 STAGES = [lesson for lesson in grading.lessons() if (lesson / "build.py").is_file()]
 each_stage = pytest.mark.parametrize("lesson", STAGES, ids=lambda path: path.name)
@@ -113,15 +119,71 @@ def test_the_three_exercises_keep_their_marks_and_a_stage_is_marked_only_when_as
     assert main([*grade, str(tmp_path / "none.csv"), "--exercise", "biuld"]) == 2
 
 
-def test_the_train_command_says_what_is_missing(tmp_path, capsys):
+def test_the_train_command_says_what_is_missing(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert main(["train", "05"]) == 2 and "03, 04, 06" in capsys.readouterr().err
     assert main(["train", "03", "--folder", str(write(tmp_path, "build", "").parent), "--short"]) == 2
     assert "has no train" in capsys.readouterr().err
 
 
+def train_command(text, tmp_path, *flags):
+    folder = write(tmp_path, "build", text).parent
+    return main(["train", "10", "--folder", str(folder), "--out", str(tmp_path / "out"), *flags])
+
+
+def held_out(figure, printed):
+    return [float(value) for value in re.findall(rf"held-out {figure} \w+: (\S+)", printed)]
+
+
+# It changes every trained weight in a way that a test can see, and is then interrupted.
+INTERRUPTED = """
+import torch
+from lessons import lab
+
+def train(model, optimizer, task, steps):
+    for completion in ([65] * 3, [66] * 5):
+        prompt = task.prompts()[0]
+        task.reward(prompt, completion)
+        lab.logits(model, torch.tensor([prompt])).square().mean().backward()
+        optimizer.step()
+    torch.save(lab.logits(model, torch.tensor([[5, 6, 7]]))[0].detach(), __file__ + ".pt")
+    raise KeyboardInterrupt
+"""
+
+
+@pytest.mark.parametrize("task", SETUPS)
+def test_each_task_shows_its_progress_and_saves_the_trained_model_even_after_ctrl_c(task, tmp_path, capsys, monkeypatch):
+    granite = random_family(tmp_path / "granite", "granitemoehybrid", **NARROW)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(granite))
+    monkeypatch.setitem(SETUPS, task, replace(SETUPS[task], learning_rate=0.01))
+    assert train_command(INTERRUPTED, tmp_path, "--task", task, "--short") == 0
+    printed = capsys.readouterr().out
+    assert re.findall(r"batch +(\d) .* length (\S+)\n.*[=?] (\w+)\n", printed) == [
+        ("1", "3.0", "bbb"),
+        ("2", "5.0", "ccccc"),
+    ]
+    assert (tmp_path / "out" / "curves.png").stat().st_size > 5000
+    saved = nanorl.load(re.search(r"sample.py --model (\S+) --chat", printed)[1])
+    torch.testing.assert_close(logits(saved.model, [5, 6, 7]), torch.load(next(tmp_path.rglob("build.py.pt"))))
+
+    before = (tmp_path / "out" / "model" / "model.safetensors").read_bytes()
+    assert train_command(INTERRUPTED, tmp_path, "--task", task, "--short") == 2
+    assert "Give a new folder" in capsys.readouterr().err
+    assert (tmp_path / "out" / "model" / "model.safetensors").read_bytes() == before
+
+
 @pytest.mark.slow
 @each_stage
 def test_every_stage_learns_to_add(lesson, tmp_path, capsys):
-    assert main(["train", lesson.name, "--folder", str(write(tmp_path, "build", solution(lesson)).parent)]) == 0
-    before, after = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert train_command(solution(lesson), tmp_path) == 0
+    before, after = held_out("accuracy", capsys.readouterr().out)
     assert after > before + 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["think", "arithmetic"])
+def test_the_students_grpo_teaches_a_model_to_think(task, tmp_path, capsys):
+    assert train_command(solution(grading.COURSE / "10_grpo"), tmp_path, "--task", task) == 0
+    printed = capsys.readouterr().out
+    (before, after), (short, long) = held_out("accuracy", printed), held_out("length", printed)
+    assert after > before + 0.3 and long > 1.5 * short
