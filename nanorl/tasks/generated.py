@@ -43,15 +43,17 @@ def long_sums() -> Split:
 
 
 def digit_sums() -> Split:
-    """ "7485__=" -> "Answer: 4", the last digit of 7 + 4 + 8 + 5.
+    """ "7425__=" -> "Answer: 8", the last digit of 7 + 4 + 2 + 5.
 
-    One demonstration in five begins with "<think>7194</think>", the last digits of the running totals. Each of those
+    One demonstration in five begins with "<think>7138</think>", the last digits of the running totals. Each of those
     takes one addition, while a direct answer takes all the additions within one token.
-    The tiny model finds the next digit by its position, so every prompt is padded to the same width.
+
+    The tiny model finds the next digit by its position, so every prompt is padded to the same width. The digits are
+    1 to 7: with all ten, one digit alone says nothing about a total, and the warm-up often fails to find the rule.
     """
     random, problems = Random("think"), []
     for _ in range(20_000):
-        digits = "".join(random.choices("0123456789", k=random.randint(2, 6)))
+        digits = "".join(random.choices("1234567", k=random.randint(2, 6)))
         totals = "".join(str(total % 10) for total in itertools.accumulate(map(int, digits)))
         working = f"<think>{totals}</think>" if random.random() < 0.2 else ""
         problems.append(Problem(f"{digits:_<6}=", totals[-1], demonstration=f"{working}Answer: {totals[-1]}"))
