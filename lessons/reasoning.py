@@ -10,6 +10,8 @@ import nanorl
 from lessons import lab
 from lessons.worlds import Puzzles, Question
 
+WARM_UP_STEPS = 800  # by then, it can also answer the shortest problems at once
+
 
 class Reasoning(Puzzles):
     """One of train.py's tasks, with its answer checker, which reads only the final answer."""
@@ -29,7 +31,7 @@ def digit_sums(options: lab.Options) -> Reasoning:
     config = nanorl.Config(
         task="think",
         steps=0,
-        start_steps=options.count(nanorl.Config(task="think").start_steps or 0),
+        start_steps=options.count(WARM_UP_STEPS),
         eval_problems=1,
         seed=options.seed,
         device="cpu",

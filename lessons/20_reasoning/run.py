@@ -17,9 +17,9 @@ from nanorl.answers.check import vote
 from nanorl.losses.grpo import DR_GRPO
 from nanorl.tasks.evaluation import majority_at_k, pass_at_k
 
-PRICES = {"no penalty": 0.0, "price 0.03": 0.03, "price 0.3": 0.3}  # of each token
+PRICES = {"no penalty": 0.0, "price 0.07": 0.07, "price 0.3": 0.3}  # of each token
 SAMPLES, TRIES = 16, (1, 2, 4, 8, 16)
-DIGITS = range(2, 7)
+DIGITS, EASY, HARD = range(2, 7), 2, 6
 
 
 def with_length_penalty(price: float) -> Algorithm:
@@ -36,15 +36,13 @@ def train(world: reasoning.Reasoning, price: float, options: lab.Options) -> tup
         measured.append(policy)
         return world.measure(policy)
 
-    algorithm, steps = with_length_penalty(price), options.count(50)
-    rows = lab.train(
-        world, algorithm, steps=steps, lr=3e-4, seed=options.seed, measure=measure, decay=True, group_size=8
-    )
+    algorithm, steps = with_length_penalty(price), options.count(130)
+    rows = lab.train(world, algorithm, steps=steps, lr=5e-4, seed=options.seed, measure=measure, mini_batches=1)
     return measured[-1], rows
 
 
-def of_length(world: reasoning.Reasoning, digits: int) -> list[Question]:
-    return [question for question in world.held_out if sum(map(str.isdigit, question.text)) == digits]
+def of_length(questions: list[Question], digits: int) -> list[Question]:
+    return [question for question in questions if sum(map(str.isdigit, question.text)) == digits]
 
 
 def thinking_share(world: reasoning.Reasoning, batch: Rollouts) -> float:
@@ -98,6 +96,7 @@ def main(options: lab.Options) -> None:
         ("When does it think?", "digits in the problem", "share of completions with working"),
     )
     world = reasoning.digit_sums(options)
+    world.train = of_length(world.train, EASY) + of_length(world.train, HARD)
     results: dict[str, float] = {}
     policies = {"start": world.start}
     for name, price in PRICES.items():
@@ -106,12 +105,14 @@ def main(options: lab.Options) -> None:
         lab.plot(length, rows, "length", name)
     for name, policy in policies.items():
         results |= {f"{name}, {figure}": value for figure, value in world.measure(policy).items()}
-        batches = [world.answer(policy, of_length(world, digits)[:20], "digits", samples=8) for digits in DIGITS]
-        shares = [thinking_share(world, batch) for batch in batches]
-        by_digits.plot(DIGITS, shares, ".-", label=name, color="grey" if name == "start" else None)
-        results |= {f"{name}, thinks on 2 digits": shares[0], f"{name}, thinks on 6 digits": shares[-1]}
+        batches = [
+            world.answer(policy, of_length(world.held_out, digits)[:20], str(digits), samples=8) for digits in DIGITS
+        ]
+        shares = {digits: thinking_share(world, batch) for digits, batch in zip(DIGITS, batches, strict=True)}
+        by_digits.plot(DIGITS, list(shares.values()), ".-", label=name, color="grey" if name == "start" else None)
+        results |= {f"{name}, thinks on {digits} digits": shares[digits] for digits in (EASY, HARD)}
     by_digits.set_xticks(DIGITS)
-    results |= before_and_after(world, policies["no penalty"], options.count(150), tries)
+    results |= before_and_after(world, policies["no penalty"], options.count(100), tries)
     lab.finish(options, accuracy, results)
 
 

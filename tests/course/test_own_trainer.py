@@ -152,7 +152,9 @@ def train(model, optimizer, task, steps):
 
 
 @pytest.mark.parametrize("task", SETUPS)
-def test_each_task_shows_its_progress_and_saves_the_trained_model_even_after_ctrl_c(task, tmp_path, capsys, monkeypatch):
+def test_each_task_shows_its_progress_and_saves_the_trained_model_even_after_ctrl_c(
+    task, tmp_path, capsys, monkeypatch
+):
     granite = random_family(tmp_path / "granite", "granitemoehybrid", **NARROW)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(granite))
     monkeypatch.setitem(SETUPS, task, replace(SETUPS[task], learning_rate=0.01))

@@ -14,7 +14,7 @@ from tests.support import CPU
 LESSON = grading.COURSE / "20_reasoning"
 
 
-@pytest.mark.parametrize(("q", "price"), [(0.2, 0.0), (0.2, 0.03), (0.7, 0.3), (1e-9, 0.0)])
+@pytest.mark.parametrize(("q", "price"), [(0.2, 0.0), (0.2, 0.07), (0.7, 0.3), (1e-9, 0.0)])
 def test_thinking_grows_by_its_gain_minus_its_cost(q, price):
     """The mean of the experiment's own estimate of dJ/dz, over every group of two, is (n - 1) / n of the formula."""
     algorithm = import_file(LESSON / "run.py").with_length_penalty(price)

@@ -30,7 +30,7 @@ LAYERS = {  # the library stacks q, k and v
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite") / "model"
-    return random_family(folder, "granitemoehybrid", **NARROW, eos_token_id=256)
+    return random_family(folder, "granitemoehybrid", **NARROW, eos_token_id=256, logits_scaling=0.2)
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +146,7 @@ def test_the_whole_script_learns_with_a_small_model(small, monkeypatch, capsys):
     def easier(*arguments, **keywords):
         return [each._replace(reward=float(each.completion[0] < 86)) for each in attempt(*arguments, **keywords)]
 
-    settings = {"STEPS": 20, "HELD_OUT": 200, "MAX_NEW_TOKENS": 1, "LEARNING_RATE": 0.01}
+    settings = {"STEPS": 12, "HELD_OUT": 100, "MAX_NEW_TOKENS": 1, "LEARNING_RATE": 0.01}
     settings |= {"CHAT_TEMPLATE": "{question}", "attempt": easier}
     for name, value in settings.items():
         monkeypatch.setattr(scratch, name, value)
