@@ -23,13 +23,41 @@ def wording(problem):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("addition", numbers), ("sorting", lambda p: p.answer), ("word-problems", numbers), ("word-problems", wording)],
+    [
+        ("addition", numbers),
+        ("sorting", lambda p: p.answer),
+        ("think", lambda p: tuple(sorted(p.prompt))),
+        ("arithmetic", lambda p: p.prompt),
+        ("word-problems", numbers),
+        ("word-problems", wording),
+    ],
 )
 def test_held_out_problems_are_unseen_in_any_disguise(name, key):
     task = load_split(name)
     assert len(task.held_out) >= 500
     assert not set(map(key, task.train)) & set(map(key, task.held_out))
     assert all(is_correct(problem.demonstration, problem.answer) for problem in task.train)
+
+
+def test_the_think_task_shows_the_right_totals_in_a_fifth_of_its_examples():
+    task = load_split("think")
+    assert {len(problem.prompt) for problem in task.train + task.held_out} == {7}
+    assert len({problem.prompt for problem in task.held_out}) == len(task.held_out)
+    worked = [problem for problem in task.train if "<think>" in problem.demonstration]
+    assert 0.18 < len(worked) / len(task.train) < 0.22
+    for problem in worked:
+        digits = [int(digit) for digit in problem.prompt.strip("_=")]
+        totals = "".join(str(sum(digits[: n + 1]))[-1] for n in range(len(digits)))
+        assert problem.demonstration == f"<think>{totals}</think>Answer: {sum(digits) % 10}"
+
+
+def test_the_arithmetic_and_its_unseen_form_have_the_right_answers():
+    task, rows = load_split("arithmetic"), (ROOT / "data" / "brackets.jsonl").read_bytes().splitlines()
+    unseen = {row["prompt"]: row["answer"] for row in map(json.loads, rows)}
+    seen = {problem.prompt: problem.answer for problem in task.train + task.held_out}
+    assert len(unseen) == 100 and all("(" in prompt for prompt in unseen) and not any("(" in prompt for prompt in seen)
+    for prompt, answer in (seen | unseen).items():
+        assert str(eval(prompt.removeprefix("What is ").removesuffix("?"))) == answer
 
 
 def test_each_pass_of_the_stream_holds_every_question_once_in_its_own_order():

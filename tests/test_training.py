@@ -324,6 +324,7 @@ def test_a_recipe_runs_on_a_small_model_of_its_architecture(recipe, tmp_path):
         "meta-llama/Llama-3.2-1B-Instruct": {"rope_scaling": {"rope_type": "llama3", **scaling}},
         "Qwen/Qwen2.5-0.5B-Instruct": {"model_type": "qwen2"},
         "Qwen/Qwen3-0.6B": {"model_type": "qwen3", "head_dim": 8},
+        "ibm-granite/granite-4.0-350m": {"model_type": "granite"},
     }
     full = Config(recipe=recipe.stem)
     small = random_model(tmp_path / "model", tie_word_embeddings=True, **layouts[full.model])

@@ -1,4 +1,4 @@
-"""nanorl sample: continue a prompt, or evaluate a model on held-out problems."""
+"""nanorl sample: continue a prompt, chat, or evaluate a model on held-out problems."""
 
 import json
 import math
@@ -18,6 +18,7 @@ from nanorl.report.samples import sample_rows
 from nanorl.rollouts import Episode
 from nanorl.run import hardware
 from nanorl.run.assembly import Assembly, Work, assemble, load_work
+from nanorl.run.conversation import Conversation
 from nanorl.run.display import describe, describe_size, turn_by_turn
 from nanorl.run.hardware import Dtype
 from nanorl.run.measure import default_measure, run_on_like_problems
@@ -43,6 +44,7 @@ class SampleConfig(GenerateSettings, RemembersGiven):
     """Continue a prompt, or with --task, --data or --env, evaluate a model."""
 
     prompt: str | None = setting(None, "the text to answer")
+    chat: bool = setting(False, "hold a conversation: each line that you type or pipe in is a question")
     model: str | None = setting(
         None,
         "a hub name with an optional @revision, or a folder: a model, an adapter, a run or a checkpoint",
@@ -68,14 +70,15 @@ class SampleConfig(GenerateSettings, RemembersGiven):
 def sample(config: SampleConfig) -> None:
     if not config.model:
         raise UserError("give --model: a hub name, a model folder or a run folder.")
-    has_problems = config.task or config.data or config.env or (config.prompt is None and tool_class(config.tools))
-    if (config.prompt is None) == (not has_problems):
-        raise UserError("give either a prompt to continue, or --task, --data or --env to evaluate on.")
+    has_prompt = config.prompt is not None or config.chat
+    has_problems = config.task or config.data or config.env or (not has_prompt and tool_class(config.tools))
+    if has_prompt == bool(has_problems):
+        raise UserError("give either a prompt to continue or --chat, or --task, --data or --env to evaluate on.")
     with hardware.out_of_memory_says("Lower --sampler-rows or --max-new-tokens, or try --dtype bfloat16."):
-        if config.prompt is None:
-            _evaluate(config, config.model)
+        if has_prompt:
+            _continue(config, config.model)
         else:
-            _continue(config, config.model, config.prompt)
+            _evaluate(config, config.model)
 
 
 def _load(
@@ -94,14 +97,23 @@ def _load(
     return pretrained.load(assembly.dtype, assembly.device), assembly
 
 
-def _continue(config: SampleConfig, name: str, text: str) -> None:
+def _continue(config: SampleConfig, name: str) -> None:
     inherited = Inheritance.of(name).prompting(given(config), columns={"prompt"})
     announce(name, inherited)
     config = replace(config, **inherited)
     # Python passes on the bytes that the locale could not decode as lone surrogates.
-    problem = restyled(Problem(text.encode(errors="surrogateescape").decode(errors="replace")), config)
+    text = (config.prompt or "").encode(errors="surrogateescape").decode(errors="replace")
+    problem = restyled(Problem("?" if config.chat else text), config)  # a stand-in shows mistakes before anyone types
     work = load_work(config, Split([problem], []), config.reward or None)
     model, assembly = _load(config, name, work, config.sampling(), max_prompt_tokens=None)
+    if config.chat:
+        Conversation(assembly, config, lambda turn, seed: _answer(model, turn, replace(config, seed=seed))).hold(text)
+    else:
+        _answer(model, assembly, config)
+
+
+def _answer(model: Transformer, assembly: Assembly, config: SampleConfig) -> Episode:
+    """Print the completions of the one prompt. Returns the first, which with a reward is the best."""
     streamer = _Streamer(assembly.task.rules.chat)
     if not config.json and not config.reward:
         assembly = replace(assembly, sampling=replace(assembly.sampling, on_token=streamer))
@@ -110,16 +122,16 @@ def _continue(config: SampleConfig, name: str, text: str) -> None:
     if config.reward:  # best-of-N
         assembly.task.charge_cut_off(episodes)
         episodes.sort(key=lambda episode: math.inf if episode.log["reward"] is None else -episode.log["reward"])
-        if work.rewards.models:  # it has not judged the cut-off ones, whatever their fixed score is
+        if assembly.work.rewards.models:  # it has not judged the cut-off ones, whatever their fixed score is
             episodes.sort(key=lambda episode: not episode.finished)
     if config.json:
         for episode in episodes:
-            print(json.dumps(_as_json(episode, with_reward=bool(config.reward))))
-        return
-    print(printable(episodes[0].log["completion"][streamer.shown :]))
-    if not config.reward:
-        for episode in episodes[1:]:
-            print(printable(f"---\n{episode.log['completion']}"))
+            print(json.dumps(_as_json(episode, with_reward=bool(config.reward))), flush=True)
+        return episodes[0]
+    shown = episodes[:1] if config.reward else episodes
+    text = "\n---\n".join(episode.log["completion"] for episode in shown)
+    print(printable(text[streamer.shown :]), flush=True)
+    return episodes[0]
 
 
 def _as_json(episode: Episode, with_reward: bool) -> dict[str, Any]:

@@ -57,7 +57,7 @@ TASKS = {
     "think": BuiltInTask(
         generate=generated.digit_sums,
         defaults={"max_new_tokens": 16},
-        tiny_defaults={"lr": 3e-4, "prompts_per_step": 32, "steps": 60, "start_steps": 800, "eval_every": 10},
+        tiny_defaults={"lr": 3e-4, "prompts_per_step": 32, "steps": 60, "start_steps": 600, "eval_every": 20},
         tiny_phrases=("<think>", "</think>", "Answer: "),
     ),
     "arithmetic": BuiltInTask(generate=generated.arithmetic, defaults={"max_new_tokens": 256, "eval_problems": 100}),
