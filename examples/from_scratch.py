@@ -28,7 +28,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 MODEL = "ibm-granite/granite-4.0-350m"
-STEPS = 8
+STEPS = 4
 PROMPTS_PER_STEP = 4
 GROUP_SIZE = 8  # completions of each prompt
 MAX_NEW_TOKENS = 192
