@@ -71,7 +71,7 @@ def many_tries(world: reasoning.Reasoning, policy: Transformer, questions: list[
 
 
 def before_and_after(world: reasoning.Reasoning, trained: Transformer, count: int, axes: Axes) -> dict[str, float]:
-    results = {}
+    results: dict[str, float] = {}
     questions = world.held_out[:count]
     for name, policy, color in [("before RL", world.start, "C1"), ("after RL", trained, "C0")]:
         rows = many_tries(world, policy, questions)
