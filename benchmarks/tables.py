@@ -185,11 +185,16 @@ def step(options: Options) -> Rows:
 
 def time_to_accuracy(options: Options) -> Rows:
     """The training time until 75% of the held-out word problems are solved, here and in TRL."""
-    yield ["Library", "Steps", "Accuracy", "Seconds"]
-    figures = timed_script(options, "accuracy.py")
-    for name in ("nanorl", "TRL"):
-        side = figures[name]
-        yield [name, str(side["steps"]), f"{side['held_out']:.1%}", f"{side['seconds']:,.0f}"]
+    yield ["Seed", "nanorl", "TRL", "Speedup"]
+    for seed in ["0"] if options.small else ["0", "1"]:
+        figures = timed_script(options, "accuracy.py", "--seed", seed)
+        side = "{seconds:,.0f} s: {held_out:.1%} after {steps} steps"
+        yield [seed, *(side.format(**figures[name]) for name in ("nanorl", "TRL")), f"{figures['speedup']:.1f}"]
+
+
+def features(options: Options) -> Rows:
+    """Every feature's time and memory, beside TRL's or the floor."""
+    return iter(timed_script(options, "features.py", *options.data_flags())["table"])
 
 
 def families(options: Options) -> Rows:
@@ -214,7 +219,7 @@ def what_fits(options: Options) -> Rows:
 
 
 LEARNING = (tiny_model, pretrained, token_limit, real_tool_use, algorithms, distillation, rlhf)
-SPEED = (step, time_to_accuracy, families, log_probs)
+SPEED = (step, time_to_accuracy, features, families, log_probs)
 TABLES: dict[str, Callable[[Options], Rows]] = {
     table.__name__.replace("_", "-"): table for table in (*LEARNING, *SPEED, what_fits)
 }
@@ -233,7 +238,7 @@ def main() -> None:
     )
     parser.add_argument("table", choices=TABLES, metavar="TABLE")
     parser.add_argument("--small", action="store_true", help="only check that it runs: the figures mean nothing")
-    parser.add_argument("--data", help="a local copy of GSM8K for step, or of the film reviews for rlhf")
+    parser.add_argument("--data", help="a local copy of GSM8K for step and features, or of the film reviews for rlhf")
     parser.add_argument("--algos", nargs="+", help="for algorithms: those to compare with GRPO, or your own .py files")
     parser.add_argument("--out", type=Path, help="the folder for runs and plots; algorithms continues what it holds")
     given = parser.parse_args()

@@ -1,13 +1,13 @@
-"""A language model learns to think before it answers: all of GRPO in one file, which uses nothing from nanorl.
+"""Reinforcement learning in one file: a language model learns to write out its steps. It uses nothing from nanorl.
 
     python examples/from_scratch.py        (it downloads 0.7 GB, and uses a GPU if there is one)
 
-Asked "What is 7 * 15 + 33 - 2?", Granite 4.0 350m usually answers at once, and is wrong. Now and then it works the
-problem out, and is right. We show it no examples. We only repeat these three steps, and the working becomes a habit:
+Asked "What is 7 * 15 + 33 - 2?", Granite 4.0 350m usually answers at once, and is wrong. Now and then it writes out its
+steps, and is right. We show it no examples. Group relative policy optimization (GRPO) makes a habit of those steps:
 
     1. Sample a group of answers, or completions, to each question.
-    2. Reward each completion: 1 if it ends with the right number, and 0 otherwise.
-    3. Make the completions that beat their group more likely, and the others less likely.
+    2. Reward each completion: 1 if it stops in time and its last number is right, and 0 otherwise.
+    3. Make the completions that beat their group's mean more likely, and those below it less likely.
 """
 
 import itertools
@@ -121,11 +121,11 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x, cache)
         x = self.norm(x[:, -last:])
-        return F.linear(x, self.embed_tokens.weight) / self.config.logits_scaling  # the embedding is used twice
+        return F.linear(x, self.embed_tokens.weight) / self.config.logits_scaling  # tied to the input embedding
 
 
 class LoRA(nn.Module):
-    """Keep a matrix W frozen, and learn a small change to it: W + (alpha / rank) B A. This saves most of the memory."""
+    """Low-rank adaptation: freeze W, and learn two thin matrices in W + (alpha / rank) B A. W needs no gradient."""
 
     def __init__(self, frozen: nn.Linear) -> None:
         super().__init__()
@@ -164,7 +164,7 @@ def sample(model: Transformer, prompts: list[list[int]], group_size: int) -> lis
     completions: list[list[int]] = [[] for _ in copies]
     unfinished = torch.arange(len(completions), device=DEVICE)  # which completion each row of the batch belongs to
     for _ in range(MAX_NEW_TOKENS):
-        tokens = torch.multinomial(logits.softmax(-1), 1)  # [rows, 1]: this randomness is how the model explores
+        tokens = torch.multinomial(logits.softmax(-1), 1)  # [rows, 1]: by chance, it sometimes tries a better way
         for index, token in zip(unfinished.tolist(), tokens[:, 0].tolist(), strict=True):
             completions[index].append(token)
         going_on = tokens[:, 0] != model.config.eos_token_id  # the EOS (stop) token ends a completion
@@ -220,11 +220,11 @@ def attempt(model: Transformer, tokenizer: Tokenizer, problems: list[Problem], g
     return episodes
 
 
-# ---- GRPO: group relative policy optimization (Shao et al. 2024). The policy is the model. ----
+# ---- GRPO (Shao et al. 2024). The field calls the model a policy. ----
 
 
 def group_advantages(rewards: list[float]) -> list[float]:
-    """How much better each completion did than the others of the same prompt: A = (r - mean) / std."""
+    """A completion's advantage: how far it beat its group. Easy and hard questions then count alike."""
     return [(r - mean(rewards)) / (stdev(rewards) + 1e-6) for r in rewards]
 
 
@@ -237,10 +237,11 @@ def log_probs(model: Transformer, episode: Episode) -> Tensor:  # [completion's 
 
 
 def add_gradient(model: Transformer, episodes: list[Episode]) -> None:
-    """The policy gradient: a step down this loss raises the log-probs of a completion in proportion to its advantage.
+    """A reward has no gradient, but its average has: the average of reward * gradient of log p(completion).
 
-    The paper also clips the ratio of each token's new probability to its probability when it was sampled. We make
-    only one update from each batch, so that ratio is 1, and the clip would do nothing. We leave out its KL penalty.
+    That is the policy gradient. Advantages in place of rewards make it less noisy. GRPO also divides by the length.
+    The paper limits how far several updates on one batch may move the model. We make one, so we need no such limit.
+    We also leave out its KL penalty for moving away from the published model, since a few steps do not move far.
     """
     for start in range(0, len(episodes), GROUP_SIZE):
         group = episodes[start : start + GROUP_SIZE]
@@ -281,7 +282,7 @@ def main() -> None:
         started = time.monotonic()
         episodes = attempt(model, tokenizer, random.sample(training, PROMPTS_PER_STEP), GROUP_SIZE)
         add_gradient(model, episodes)
-        nn.utils.clip_grad_norm_(trained, 1.0)
+        nn.utils.clip_grad_norm_(trained, 1.0)  # as in any training, against a rare large gradient
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step} of {STEPS}: {summary(episodes)}, {time.monotonic() - started:.0f} s", flush=True)
@@ -291,10 +292,9 @@ def main() -> None:
 if __name__ == "__main__":
     main()
 
-# What the library adds, and where. `python train.py --recipe think` is the same experiment.
-#   Several updates from a batch, with the clip; a KL penalty; PPO, DAPO, DPO   nanorl/loop.py, nanorl/losses/
-#   Prompts of any length, with each computed once for its whole group          nanorl/packing.py, nanorl/sampler.py
-#   Your own data and rewards, a careful answer checker, tools and games        nanorl/data/, nanorl/tasks/
-#   Other models, and their chat templates                                      nanorl/families/, nanorl/pretrained/
-#   Speed: bf16, a paged KV cache, kernels, and several GPUs                    nanorl/engine/, nanorl/kernels/
-#   Saving the model, resuming a run, metrics and plots                         nanorl/storage/, nanorl/report/
+# What the library nanorl adds, and where. `python train.py --recipe think` is the same experiment.
+#   Several updates from a batch, the KL penalty, and other algorithms     nanorl/loop.py, nanorl/losses/
+#   Prompts of any length, with each shared prefix computed once           nanorl/packing.py, nanorl/sampler.py
+#   Your own data and rewards, a careful answer checker, tools and games   nanorl/data/, nanorl/tasks/
+#   Other models; more speed, with 16-bit numbers and several GPUs         nanorl/families/, nanorl/engine/
+#   Saving the model, resuming a run, metrics and plots                    nanorl/storage/, nanorl/report/
