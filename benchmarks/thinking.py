@@ -3,7 +3,8 @@
     python benchmarks/thinking.py tiny                        # --task think
     python benchmarks/thinking.py granite --seeds 0 --more    # --recipe think
 
-COSTS
+On one core, a seed of `tiny` takes a minute, and its --more two minutes. A seed of `granite` takes about twelve
+minutes. Its --more generates about 50,000 tokens, for pass@k and for the untrained model when it is asked for steps.
 
 Runs and evaluations are kept in --runs, and are used again. A run that was stopped is resumed, and then has no time.
 """
@@ -26,7 +27,8 @@ TRAINING = {"tiny": ["--task", "think"], "granite": ["--recipe", "think"]}
 NAMES = {"tiny": "tiny-think", "granite": "think"}
 UNSEEN_FORM = ["--data", ROOT / "data" / "brackets.jsonl"]
 ASK_FOR_STEPS = ["--prompt-template", "{prompt} Work it out step by step."]
-LENGTH_PENALTY = ["--algo", "dr-grpo", "--reward", "answer", "--reward", "length@0.3", "--steps", 150]
+LENGTH_PENALTY = ["--algo", "dr-grpo", "--reward", "answer", "--reward", "length@0.8", "--steps", 100]
+LENGTH_PENALTY += ["--lr", 6e-4, "--kl-coef", 0.03]  # without a KL term it soon stops trying direct answers
 Figures = dict[str, float]
 Rows = Iterator[list[str]]
 
