@@ -4,7 +4,8 @@
     python benchmarks/thinking.py granite --seeds 0 --more    # --recipe think
 
 On one core, a seed of `tiny` takes a minute, and its --more two minutes. A seed of `granite` takes about twelve
-minutes. Its --more generates about 50,000 tokens, for pass@k and for the untrained model when it is asked for steps.
+minutes, and its unseen form generates about 15,000 tokens. Its --more generates about 55,000, for pass@k and for the
+untrained model when it is asked for steps.
 
 Runs and evaluations are kept in --runs, and are used again. A run that was stopped is resumed, and then has no time.
 """
