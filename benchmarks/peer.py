@@ -56,7 +56,7 @@ def trl_settings(dtype: torch.dtype = DTYPE) -> dict[str, Any]:
         "output_dir": tempfile.mkdtemp(),
         "model_init_kwargs": {"dtype": str(dtype).removeprefix("torch.")},
         "use_cpu": True,
-        "bf16": False,
+        "bf16": dtype == torch.bfloat16,  # autocast, without which PEFT would compute its adapters in float32
         "activation_checkpointing": False,
         "save_strategy": "no",
         "report_to": [],

@@ -87,12 +87,16 @@ def softmax_backward(
     d_entropy: Tensor,
 ) -> Tensor:
     """d log p[chosen] / dz = onehot(chosen) - p, and dH / dz = -p (log p + H). `chosen` may lie in another chunk."""
-    logp = (precise(logits) / temperature).sub_(log_z[:, None]).clamp_(min=-1e4)
-    p = logp.exp()
-    d_z = logp.add_(entropy[:, None]).mul_(-d_entropy[:, None]).sub_(d_logp[:, None]).mul_(p)
+    logp = torch.add(-log_z[:, None], logits, alpha=1 / temperature)
+    d_logp, d_entropy = d_logp / temperature, d_entropy / temperature  # z = logits / temperature
+    if d_entropy.any():
+        p = logp.clamp_(min=-1e4).exp()
+        d_z = logp.add_(entropy[:, None]).mul_(-d_entropy[:, None]).sub_(d_logp[:, None]).mul_(p)
+    else:
+        d_z = logp.exp_().mul_(-d_logp[:, None])
     column = chosen.clamp(0, logits.shape[-1] - 1)
     d_z.scatter_add_(-1, column[:, None], d_logp.where(column == chosen, 0.0)[:, None])
-    return d_z.div_(temperature).to(logits.dtype)
+    return d_z.to(logits.dtype)
 
 
 @functools.cache

@@ -168,7 +168,7 @@ def norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]
 
 def norm_backward(d_y: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
     """d weight = sum(d_y * u), and d x = (d_u - u * mean(d_u * u)) / rms(x), with d_u = weight * d_y."""
-    unit, weight = x * inverse_rms, precise(weight)
+    unit, weight, d_y = x * inverse_rms, precise(weight), precise(d_y)
     product = d_y * unit
     mean = (product @ weight)[..., None] / x.shape[-1]
     d_x = unit.mul_(-mean).addcmul_(d_y, weight).mul_(inverse_rms)
@@ -177,7 +177,7 @@ def norm_backward(d_y: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:  # x: [tokens, heads, head_dim]
     """Each pair (a, b) becomes (a cos - b sin, b cos + a sin). A `direction` of -1 turns it the other way."""
-    halves = x.unflatten(-1, (2, -1))
+    halves = precise(x).unflatten(-1, (2, -1))
     turned = halves * cos[:, :, None]
     (a, b), (new_a, new_b) = halves.unbind(2), turned.unbind(2)
     new_a.addcmul_(b, sin, value=-direction)
