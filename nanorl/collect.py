@@ -6,7 +6,7 @@ A *rank* is one process of a run on several GPUs.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -73,6 +73,7 @@ class Source:
     device: torch.device
     seed: int = 0
     clock: Clock = field(default_factory=Clock)
+    order: Callable[[int, range], list[int]] | None = None  # (seed, places) -> problems, if not those of `stream`
     # A checkpoint needs only these two counters.
     cursor: int = 0  # the next place in the stream
     steps: int = 0  # batches collected so far
@@ -92,20 +93,21 @@ class Source:
         while True:
             places = range(self.cursor, self.cursor + self.hp.prompts_per_step)
             self.cursor = places.stop
+            problems = self.order(self.seed, places) if self.order else stream(range(len(self.data)), self.seed, places)
             if isinstance(self.data, list):
-                batch = self._given(self.data, places)
+                batch = self._given(self.data, problems, places)
             else:
-                batch = self._played(model, self.data, places)
+                batch = self._played(model, self.data, problems, places)
             yield replace(batch, step=self.steps + 1, collected_with=checks.collection(self.algorithm, self.hp))
 
-    def _given(self, data: list[list[Episode]], places: range) -> Rollouts:
-        episodes = numbered(stream(data, self.seed, places), places)
+    def _given(self, data: list[list[Episode]], problems: list[int], places: range) -> Rollouts:
+        episodes = numbered([data[problem] for problem in problems], places)
         self.episodes += episodes
         return Rollouts.of(episodes, self.device)
 
-    def _played(self, model: Transformer, task: Task, places: range) -> Rollouts:
+    def _played(self, model: Transformer, task: Task, problems: list[int], places: range) -> Rollouts:
         groups = []
-        for place, problem in zip(places, stream(range(len(task)), self.seed, places), strict=True):
+        for place, problem in zip(places, problems, strict=True):
             env_seed = Random(f"{self.seed}/environment/{place}").choice(TRAINING_SEEDS)
             groups.append(Group(place, problem, env_seed, sampler_seed=f"{self.seed}/train/{place}"))
 
