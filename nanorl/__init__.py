@@ -20,6 +20,7 @@ from nanorl.report.page import view
 from nanorl.rollouts import Episode, Rollouts
 from nanorl.run.cli import command_line
 from nanorl.run.config import Config
+from nanorl.run.evaluate import evaluate
 from nanorl.run.own_loop import make_source, task_rows, tiny_model
 from nanorl.run.policy import Policy, load
 from nanorl.run.run import Run
@@ -33,6 +34,7 @@ __all__ = [
     # Whole runs
     "Config",
     "train",
+    "evaluate",
     "read_metrics",
     "view",
     "compare",

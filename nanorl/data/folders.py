@@ -45,6 +45,15 @@ def whole_split(folder: Path, splits: Sequence[str], settings: TaskSettings) -> 
     return files
 
 
+def set_names(paths: Sequence[str]) -> list[str]:
+    """Such as aime for data/aime.jsonl. Shards share a name. Where two would clash, the folders tell them apart."""
+    sets = [Path(re.sub(r"-\d+-of-\d+\b", "", path)).absolute() for path in paths]
+    names = [Path(path.name.removesuffix(".gz")).stem for path in sets]
+    in_folders = [f"{path.parent.name}-{name}" for path, name in zip(sets, names, strict=True)]
+    numbered = [f"{name}-{sets.index(path) + 1}" for path, name in zip(sets, names, strict=True)]
+    return next((each for each in (names, in_folders) if len(set(each)) == len(set(sets))), numbered)
+
+
 def _unread(folder: Path, read: Sequence[Path]) -> list[str]:
     """The other files that may hold rows. A hub's folder also describes itself in a few files."""
     names = []

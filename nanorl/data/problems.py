@@ -27,6 +27,8 @@ class Problem:
     labelled_bad: bool = False  # the row's label says not to imitate it, so it has no demonstration
     unclear_label: str | None = None  # a column in which the row has a 0 or the like: a class, or a bad completion
     row: dict[str, Any] | None = None  # all its cells, if they go to an environment
+    bare_prompt: Prompt = ""  # as it was before --prompt-template, if there is one
+    eval_set: str = ""  # the name of its file, if several are scored apart
     # What the model reads before the prompt.
     system: str | None = None
     tools: list[dict[str, Any]] | None = None  # their schemas

@@ -206,4 +206,5 @@ def _restyled(problem: Problem, settings: TaskSettings) -> Problem:
         conversation = as_messages(prompt_template.apply(template, conversation, values, problem.origin))
     values["prompt"] = prompt_template.question_of(problem.prompt)
     added = {argument: lookup(values, name) for argument, name in settings.pairs("reward_arg").items()}
-    return replace(problem, prompt=prompt, conversation=conversation, columns=problem.columns | added)
+    columns = problem.columns | added
+    return replace(problem, prompt=prompt, bare_prompt=problem.prompt, conversation=conversation, columns=columns)

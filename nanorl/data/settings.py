@@ -1,7 +1,7 @@
 """The settings that say how problems are read, posed and scored. Training and sampling share them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,10 +53,17 @@ def _env_spec(name: str, value: Any) -> ToolSpec:
     return value if callable(value) else path_text(name, value)
 
 
+def each_task(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A run's settings as each of its tasks has them, by its name. A run without `tasks` has one, with no name."""
+    tables = settings.get("tasks") or {"": {"weight": 1.0}}
+    return {name: {**settings, **table, "tasks": {}} for name, table in tables.items()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     encoding: tuple[str, ...] = setting((), "of the data's files, as cp1251; repeat it to give a choice", _encodings)
     allow: tuple[str, ...] = setting((), "a doubt about the data that must not stop the run; repeatable", _doubts)
+    pool_eval_data: bool = setting(False, "score several held-out files as one set, and not apart")
     prompt_column: str | None = setting(None, "where the data has its prompts; a.b reaches inside a column")
     answer_column: str | None = setting(None, "where it has its gold answers")
     completion_column: str | None = setting(None, "where it has the completions that SFT imitates")

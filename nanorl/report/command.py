@@ -130,6 +130,8 @@ def _all_as_text(runs: list[Log], groups: list[list[dict[str, Any]]], table: com
 
 def _as_text(log: Log, group: list[dict[str, Any]]) -> str:
     lines = [f"{log.name}: {log.summary()}", *_summary(log)]
+    for name, task in log.tasks().items():
+        lines += ["", f"Task {name}", *(line for line in _summary(task) if "grad_norm" not in line)]
     found = findings(log)
     for level, heading in _HEADINGS.items():
         if items := [_paragraph(finding) for finding in found if finding.level == level]:

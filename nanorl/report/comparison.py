@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nanorl.data.settings import each_task
 from nanorl.report.grouping import by_setting, setting_of
 from nanorl.report.intervals import Estimate, mean_of
 from nanorl.report.logs import Log, Runs, read_all
@@ -13,7 +14,7 @@ from nanorl.support.console import UserError, printable
 FEWEST_SEEDS = 3  # for a verdict
 _FALSE_ALARMS = 0.05  # the chance that a whole table claims any difference where there is none
 # The held-out score depends on these too, and not only on the model.
-_OF_THE_TEST = ("task", "data", "eval_data", "env", "tools", "temperature", "max_new_tokens", "eval_problems")
+_OF_THE_TEST = ("task", "tasks", "data", "eval_data", "env", "tools", "temperature", "max_new_tokens", "eval_problems")
 Scores = dict[int, float]  # a seed -> its final score
 
 
@@ -111,7 +112,10 @@ def _measure(log: Log) -> str:
 def _scale(log: Log, metric: str) -> object:
     """Two scores can be subtracted only if this is the same. Accuracy on pairs is not accuracy on questions."""
     if metric.endswith("reward"):
-        return metric, log.settings["reward"], log.settings.get("env")
+        tasks = each_task(log.settings)
+        own = {name: task for name, task in tasks.items() if f"tasks/{name}/" in metric}
+        shares = [task["weight"] for task in tasks.values() if not own]
+        return metric, [(task["reward"], task.get("env")) for task in (own or tasks).values()], shares
     if metric.endswith("teacher_kl"):
         return metric, setting_of(log.config, Path(log.name))["teacher"]
     return metric, log.ranks_pairs()

@@ -104,10 +104,21 @@ def panels_of(logs: Sequence[Log]) -> dict[str, dict[str, str]]:
         drawn = {metric: label for metric, label in parts.items() if metric in logged - hidden}
         if drawn and (title == accuracy or "eval/accuracy" not in parts):
             panels[title] = drawn
-    if len(logs) == 1 and len(logs[0].rewards()) > 1:
+    for task in dict.fromkeys(name for log in logs for name in log.tasks()):
+        panels |= _panel_of_task(task, logs, panels)
+    if len(logs) == 1 and len(logs[0].rewards()) > 1 and not logs[0].settings.get("tasks"):
         labels = {name: f" {name.removeprefix('rewards/')}" for name in logs[0].rewards()}
         panels["each reward, before its weight"] = labels
     return panels or {name: {name: name} for name in sorted(logged - {"step"})[:8]}
+
+
+def _panel_of_task(task: str, logs: Sequence[Log], shown: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """The first figure of the run's own panels that this task has: its reward, or else its accuracy or its loss."""
+    for name in (metric.removeprefix("eval/") for parts in shown.values() for metric in parts):
+        parts = {f"tasks/{task}/{name}": "training", f"eval/tasks/{task}/{name}": "evaluation"}
+        if drawn := {metric: label for metric, label in parts.items() if any(log.values(metric) for log in logs)}:
+            return {f"{task}: {name}": drawn}
+    return {}
 
 
 def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[list[Log]]) -> None:
@@ -119,7 +130,7 @@ def _by_step(axes: "Axes", title: str, metrics: dict[str, str], families: list[l
         for family, runs in enumerate(families):
             _curve(axes, runs, metric, marker, color=f"C{family if len(families) > 1 else place}", linestyle=line)
         keys.append(Line2D([], [], color="grey" if len(families) > 1 else f"C{place}", linestyle=line))
-    if len(_PANELS.get(title, metrics)) > 1:
+    if len(_PANELS.get(title, metrics)) > 1 or "evaluation" in metrics.values():
         axes.legend(keys, metrics.values())
     if title in ("evaluation accuracy", "pair accuracy", "share", _CHECK):
         axes.set_ylim(-0.03, 1.03)

@@ -15,6 +15,7 @@ from nanorl.report.logs import Log
 
 FEWEST_STEPS = 6  # for a trend
 Level = Literal["alarm", "note", "fine"]
+Topic = tuple[str, str, str]  # two findings with the same are about the same thing
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Finding:
     advice: str
     lesson: str  # its folder under lessons/
     subject: str = ""  # the reward that it is about, where a kind can be found for several
+    task: str = ""  # the one that it is about, if the run has several
+
+    @property
+    def topic(self) -> Topic:
+        return self.kind, self.subject, self.task
 
 
 Findings = Iterator[Finding]

@@ -49,6 +49,13 @@ def setting_of(config: dict[str, Any], folder: Path) -> Setting:
     setting = {name: value for name, value in config["settings"].items() if name not in _IGNORED}
     setting |= {f"set.{name}": value for name, value in setting.pop("set").items()}
     setting |= {name: _content(name, config) for name in _WITH_PATHS}
+    for task, table in setting.pop("tasks").items():
+        own = config | {"settings": table}
+        for name in table.keys() - _IGNORED - {"data", "eval_data"}:  # the data has its fingerprint
+            setting[f"tasks.{task}.{name}"] = _content(name, own) if name in _WITH_PATHS else table[name]
+    if len(as_items(config["settings"]["eval_data"])) == 1:
+        del setting["pool_eval_data"]  # an older run has it, and it changes nothing
+    setting |= {"changes": config["changes"]} if config.get("changes") else {}  # such as a new --lr on a resume
     setting["code"] = _code_checksum(config, folder)
     for name, value in config["bound_values"].items():
         if not (name.lower().endswith("seed") and value == str(config["settings"]["seed"])):

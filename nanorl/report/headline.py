@@ -43,9 +43,9 @@ def wilson(share: float, count: float, error: float | None = None) -> tuple[floa
 
 def interval(figures: Mapping[str, float], name: str) -> tuple[float, float] | None:
     """For a share of right answers in one of our evaluations. A reward has no known range, and so gets none."""
-    prefix = "eval/" if name.startswith("eval/") else ""
+    is_share = re.fullmatch(r"((?:eval/)?(?:tasks/[^/]+/)?)(\w*accuracy|(mean|pass|maj|worst)@\d+)", name)
+    prefix = is_share[1] if is_share else ""
     problems = figures.get(f"{prefix}accuracy/problems", figures.get(f"{prefix}problems"))
-    is_share = re.fullmatch(r"(eval/)?(\w*accuracy|(mean|pass|maj|worst)@\d+)", name)
     if not problems or not is_share or not 0 <= figures[name] <= 1:
         return None
     return wilson(figures[name], problems, figures.get(f"{name}/se"))

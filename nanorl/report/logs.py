@@ -3,12 +3,14 @@
 import itertools
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.settings import each_task
 from nanorl.report import formats, glossary
 from nanorl.report.headline import check_is_a_reward, source_and_weight
 from nanorl.storage import run_folder
@@ -58,6 +60,17 @@ class Log:
         """The metrics that the glossary lacks. No finding rests on them."""
         return [name for name in dict.fromkeys(self.names() + self.left_out) if not glossary.entry_for(name)]
 
+    def tasks(self) -> dict[str, "Log"]:
+        """Each task or held-out file that has figures of its own, as the log of a run that had only it."""
+        names = [found for name in self.names() if (found := re.fullmatch(r"(eval/)?tasks/([^/]+)/(.+)", name))]
+        settings, tasks = each_task(self.settings) if self.settings else {}, {}
+        for task in dict.fromkeys([*filter(None, settings), *(found[2] for found in names)]):
+            plain = {found[0]: (found[1] or "") + found[3] for found in names if found[2] == task}
+            plain |= {name: name for name in ("step", "grad_norm", "value/loss")}  # the rules ask for these too
+            steps = [{plain[name]: row[name] for name in plain if name in row} for row in self.steps]
+            tasks[task] = replace(self, steps=steps, settings=settings.get(task, self.settings))
+        return tasks
+
     def ranks_pairs(self) -> bool:
         return bool(self.values("eval/longer_accuracy"))
 
@@ -67,7 +80,7 @@ class Log:
             return True
         if not self.settings:  # a copy of metrics.jsonl, without its config.json
             return self.values("eval/accuracy") == self.values("eval/reward")
-        return check_is_a_reward(self.settings["reward"])
+        return all(check_is_a_reward(task["reward"]) for task in each_task(self.settings).values() if task["weight"])
 
     def rewards(self) -> dict[str, tuple[str, float] | None]:
         """Each reward function's metric -> its source and weight, which only a run folder tells."""
@@ -76,7 +89,7 @@ class Log:
         if metrics[:1] == ["rewards/environment"] and len(metrics) > len(specs):
             specs = ["environment", *specs]
         specs = specs or ["answer"]
-        if not self.settings or len(specs) != len(metrics):
+        if not self.settings or self.settings.get("tasks") or len(specs) != len(metrics):
             return dict.fromkeys(metrics)
         return {metric: source_and_weight(spec) for metric, spec in zip(metrics, specs, strict=True)}
 

@@ -111,30 +111,39 @@ def are_tied(groups: list[list[float | None]]) -> list[bool]:
 
 def of_samples(episodes: Sequence[Episode], batch: Rollouts, hp: Hyperparameters) -> dict[str, Any]:
     """Over all that was sampled, and not only what `batch` has kept: a filter must not flatter the reward."""
-    logs, groups = [episode.log for episode in episodes], len(episodes) // hp.group_size
+    row = {"groups_dropped": len(episodes) // hp.group_size - batch.groups} | _of_episodes(episodes, hp.group_size)
+    for task, own in by_task(episodes).items():
+        figures = {"share": len(own) / len(episodes)} | _of_episodes(own, hp.group_size) if task else {}
+        row |= {f"tasks/{task}/{name}": value for name, value in figures.items() if not name.startswith("time/")}
+    return row
+
+
+def by_task(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    tasks = defaultdict(list)
+    for episode in episodes:
+        tasks[episode.log.get("task", "")].append(episode)
+    return tasks
+
+
+def _of_episodes(episodes: Sequence[Episode], group_size: int) -> dict[str, Any]:
+    """Among several tasks, a figure of a game, of tools or of one reward is over the episodes that have it."""
+    logs = [episode.log for episode in episodes]
     row: dict[str, Any] = {
-        "tied_groups": len(tied_groups(episodes, hp.group_size)) / groups,
-        "groups_dropped": groups - batch.groups,
+        "tied_groups": len(tied_groups(episodes, group_size)) / (len(episodes) // group_size),
         "unscored": _mean(log["reward"] is None for log in logs),
         "length": _mean(episode.action_count for episode in episodes),
         "length/finished": _mean(episode.action_count for episode in episodes if episode.finished),
         "truncated": _mean(not episode.finished for episode in episodes),
     }
-    if not logs[0]["rewards"]:  # as in distillation
+    rewards = {name: None for log in logs for name in log["rewards"]}
+    if not rewards:  # as in distillation
         del row["tied_groups"], row["unscored"]
-    if "turns" in logs[0]:  # a game may cut an episode off itself
-        row["out_of_tokens"] = _mean(not e.finished and len(e.completion) >= hp.max_new_tokens for e in episodes)
-    if "calls" in logs[0]:
-        row |= {
-            "tools/used": _mean(bool(log["calls"]) for log in logs),
-            "tools/turns": _mean(map(turn_count, logs)),
-            "tools/calls": _mean(len(log["calls"]) for log in logs),
-            "tools/errors": _mean(sum(call["failed"] for call in log["calls"]) for log in logs),
-            "tools/tokens": _mean(len(episode.told) for episode in episodes),
-            "time/tools": sum(log["time/tools"] for log in logs),
-        }
+    if games := [episode for episode in episodes if "turns" in episode.log]:  # a game may cut an episode off itself
+        row["out_of_tokens"] = _mean(not (e.finished or e.truncated) for e in games)
+    if with_tools := [episode for episode in episodes if "calls" in episode.log]:
+        row |= _of_tools(with_tools)
     series = {"reward": [log["reward"] for log in logs]}
-    series |= {f"rewards/{name}": [log["rewards"][name] for log in logs] for name in logs[0]["rewards"]}
+    series |= {f"rewards/{name}": [log["rewards"].get(name) for log in logs] for name in rewards}
     for name, values in series.items():
         known = [value for value in values if value is not None]
         row |= {name: _mean(known), f"{name}/std": pstdev(known) if known else math.nan}
@@ -142,6 +151,18 @@ def of_samples(episodes: Sequence[Episode], batch: Rollouts, hp: Hyperparameters
     for name in sorted({name for each in logged for name in each}):
         row[f"logged/{name}"] = _mean(each.get(name) for each in logged)
     return row | of_environments(logs)
+
+
+def _of_tools(episodes: Sequence[Episode]) -> dict[str, float]:
+    logs = [episode.log for episode in episodes]
+    return {
+        "tools/used": _mean(bool(log["calls"]) for log in logs),
+        "tools/turns": _mean(map(turn_count, logs)),
+        "tools/calls": _mean(len(log["calls"]) for log in logs),
+        "tools/errors": _mean(sum(call["failed"] for call in log["calls"]) for log in logs),
+        "tools/tokens": _mean(len(episode.told) for episode in episodes),
+        "time/tools": sum(log["time/tools"] for log in logs),
+    }
 
 
 def of_policy(

@@ -52,6 +52,7 @@ def blocks_of(logs: Sequence[Log], budget: int, opening_step: int | None, table:
             _restore_shared_starts(trained)
         choice = f"{labels[log.name]}, seed {log.settings['seed']} ({name})" if log.settings else name
         run = {"name": name, "choice": choice, "columns": sorted(columns)} | _about(log)
+        run["tasks"] = list(dict.fromkeys(line["task"] for line in trained if "task" in line))
         for split, excerpt in excerpts.items():
             run[split] = {"steps": list(excerpt.lines), "saved": excerpt.saved_steps}
             for step, lines in excerpt.lines.items():
@@ -91,26 +92,32 @@ def _about(log: Log) -> dict[str, Any]:
         panels.append({"title": title.replace("\n", " "), "series": series})
         drawn.append(parts.keys())
     dated = []
-    latest = {(finding.kind, finding.subject): finding.evidence for finding in findings(log)}
+    latest = {finding.topic: finding.evidence for finding in findings(log)}
     for finding, step, holds in with_steps(log):
         metrics = [name for name, kinds in _MARKED_ON.items() if finding.kind in kinds.split()]
+        if finding.task:
+            metrics = [f"tasks/{finding.task}/{name}" for name in (*metrics, "reward")]
         places = [place for name in metrics for place, names in enumerate(drawn) if name in names]
         if finding.level == "alarm":  # it is marked even if no curve is its own
             places.append(0)
-        now = latest[finding.kind, finding.subject] if holds else None  # its evidence at the last step
+        now = latest[finding.topic] if holds else None  # its evidence at the last step
         dated.append(asdict(finding) | {"step": step, "now": now, "panel": next(iter(places), None)})
-    weights = {name.removeprefix("rewards/"): known[1] for name, known in log.rewards().items() if known}
+    weights = {name: _weights(task) for name, task in {"": log, **log.tasks()}.items()}
     return {
         "summary": log.summary(),
         "first": log.steps[0]["step"] if log.steps else 0,
         "last": log.steps[-1]["step"] if log.steps else 0,
         "panels": panels,
         "findings": dated,
-        "weights": weights,
+        "weights": weights,  # by task
         "pairs": log.ranks_pairs(),
         "ours": bool(log.settings),
         "unfinished": bool(log.settings) and not is_finished(log),
     }
+
+
+def _weights(log: Log) -> dict[str, float]:
+    return {name.removeprefix("rewards/"): known[1] for name, known in log.rewards().items() if known}
 
 
 def _series(metric: str, points: dict[int, float], label: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from nanorl.loop import Trainer, Update
 from nanorl.losses import kl
 from nanorl.losses.bradley_terry import margins
 from nanorl.pretrained import Chat
-from nanorl.report.metrics import batch_of, pair_scores
+from nanorl.report.metrics import batch_of, by_task, pair_scores
 from nanorl.rollouts import Episode, Rollouts
 
 WATCHED = 8  # the held-out problems whose answers are saved token by token
@@ -44,10 +44,13 @@ def of_evaluation(episodes: Sequence[Episode], step: int, trainer: Trainer, chat
 def of_training(
     episodes: Sequence[Episode], step: int, epochs: list[list[Update]], trainer: Trainer, chat: Chat, everything: bool
 ) -> list[Line]:
-    """The step's first group, which is a fair sample, and the groups of its best and its worst rollout."""
+    """Each task's first group, which is a fair sample, and the groups of its best and its worst rollout."""
     groups = {number: list(group) for number, group in itertools.groupby(episodes, lambda e: e.group)}
     if not everything:
-        chosen = {episodes[0].group, *_extremes(_merits(episodes, epochs, trainer))}
+        merits, chosen = _merits(episodes, epochs, trainer), set()
+        for own in by_task(episodes).values():
+            numbers = {episode.group for episode in own}
+            chosen |= {own[0].group, *_extremes([merit for merit in merits if merit[0] in numbers])}
         groups = {number: group for number, group in groups.items() if number in chosen}
     return [line for group in groups.values() for line in _group_lines(group, step, epochs, trainer, chat)]
 

@@ -48,6 +48,7 @@ class Work:
     rewards: Rewards
     tools: Tools
     maker: Maker | None
+    name: str = ""  # if the run has several tasks
 
     @property
     def source(self) -> str:
@@ -96,6 +97,7 @@ def assemble(
     *,
     dtype: hardware.Dtype | torch.dtype,  # the flag, or the dtype of a model that is loaded already
     max_prompt_tokens: float | None,  # longer rows are skipped. With None, each prompt must get an answer.
+    chosen_dtype: torch.dtype | None = None,  # what that flag has come to for another task
     max_answer_tokens: int | None = None,
     sampler_rows: int | None = None,
     micro_batch_tokens: int = 4096,
@@ -125,7 +127,7 @@ def assemble(
         judge.model = judge.source.load(judge_dtype, device)
         judge.unfinished_score, judge.micro_batch_tokens = settings.unfinished_score, micro_batch_tokens
     if isinstance(dtype, str):
-        dtype = hardware.choose_dtype(dtype, pretrained, device)
+        dtype = chosen_dtype or hardware.choose_dtype(dtype, pretrained, device)
     longest = max(len(row.prompt) for row in rows + held_out)
     sampling = replace(
         sampling,
@@ -133,7 +135,7 @@ def assemble(
         max_rows=sampler_rows or memory.rows_that_fit(arch, longest, rules.max_new_tokens, dtype.itemsize, device),
         workers=settings.env_workers if settings.env else settings.tool_workers,
     )
-    task = TextTask(rows, rules, work.rewards)
+    task = TextTask(rows, rules, work.rewards, work.name)
     return Assembly(work, pretrained, device, dtype, sampling, task, replace(task, rows=held_out))
 
 
@@ -142,7 +144,8 @@ def _chat(work: Work, chat: Chat) -> Chat:
     for name in settings.chat_arguments():
         if settings.raw or not chat.template_mentions(name):
             warn(f"--chat-arg {name} does nothing: no chat template that is in use reads it.")
-    raw = settings.raw or all(problem.raw for problem in work.split.train)  # as when they were cut from whole texts
+    problems = work.split.train or work.split.held_out
+    raw = settings.raw or all(problem.raw for problem in problems)  # as when they were cut from whole texts
     chat = replace(chat, system=settings.system_prompt, arguments=settings.chat_arguments())
     return replace(chat, raw=raw, trust_template=settings.trust_template)
 
@@ -186,12 +189,14 @@ def _pose_split(
     try:
         return rows, _pose(work, split.held_out, rules, held_out_limits, "held-out rows")
     except NoRowLeft as error:
+        if split.is_the_users:
+            raise
         # Of a small file, the few rows that we chose to hold out may all be ones that are skipped.
         spare = next(problem for problem in reversed(split.train) if problem.place == rows[-1].problem.place)
         moved = [problem for problem in split.train if problem.key == spare.key]
         places = {problem.place for problem in moved}
         rows = [row for row in rows if row.problem.place not in places]
-        if split.is_the_users or not rows:
+        if not rows:
             raise
         warn(f"of the held-out rows, {error} So {spare.place} is held out instead.")
         return rows, _pose(work, moved, rules, held_out_limits, "held-out rows")
@@ -230,15 +235,15 @@ def _check_vocabulary(rows: list[Posed], chat: Chat, vocab: int) -> None:
             )
 
 
-def check_learnable_with_lora(assembly: Assembly) -> None:
+def check_learnable_with_lora(task: TextTask, model: Pretrained) -> None:
     """LoRA leaves the output matrix frozen, so each trained token needs a row that can win against the others.
 
     A token that pre-training never saw has none: its row is the mean of the others, or that of other such tokens.
     """
-    chat, model = assembly.task.rules.chat, assembly.pretrained
+    chat = task.rules.chat
     added = chat.backend.get_added_tokens_decoder()
     places: dict[int, str] = {}  # a token -> the first row that teaches it
-    for row in reversed(assembly.task.rows):
+    for row in reversed(task.rows):
         for episode in row.given:
             trained = added.keys() & itertools.compress(episode.completion, episode.acted)
             places |= dict.fromkeys(trained, row.problem.place)

@@ -1,11 +1,12 @@
 """Every setting of a training run, and where its default comes from."""
 
+import copy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from nanorl.data.python_rows import Data, path_or_rows
-from nanorl.data.settings import TaskSettings
+from nanorl.data.settings import TaskSettings, each_task
 from nanorl.defaults import settle
 from nanorl.hyperparameters import Hyperparameters
 from nanorl.lora import LoRA
@@ -17,6 +18,7 @@ from nanorl.run.hardware import Dtype
 from nanorl.run.paths import with_full_paths
 from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described, resumed
+from nanorl.run.task_tables import OF_A_TASK, OF_PROBLEMS, Tables, checked_tables, naming_task
 from nanorl.support.console import UserError, flag
 from nanorl.support.given import chosen_among, remember
 from nanorl.support.settings import checked, defaults_of, path_text, setting
@@ -48,6 +50,11 @@ class Config(TaskSettings, Hyperparameters):
         "answer (the default), format, length, repetition, file.py:function or a reward model's folder, "
         "each with an optional @weight; repeatable",
         reward_specs,
+    )
+    tasks: Tables = setting(
+        {},
+        "several tasks side by side; only a recipe or Python can give them",
+        lambda _, tables: checked_tables(Config, tables),
     )
     recipe: str | None = setting(None, "a built-in set of defaults, or your own .toml file", path_text)
     steps: int = setting(100, "batches to train on", least=0)
@@ -112,10 +119,15 @@ class Config(TaskSettings, Hyperparameters):
             values = _with_defaults(chosen)
         vars(self).update(values)
         remember(self, chosen)
-        self._check_algorithm_has_what_it_needs()
+        for name, task in configs_of_tasks(self).items():
+            with naming_task(name):
+                task._check_algorithm_has_what_it_needs()
 
     def hyperparameters(self) -> Hyperparameters:
-        return Hyperparameters(**{field.name: getattr(self, field.name) for field in fields(Hyperparameters)})
+        """Of several tasks, the loss knows only the longest limit."""
+        longest = max(task["max_new_tokens"] for task in each_task(values_of(self)).values() if task["weight"])
+        values = {field.name: getattr(self, field.name) for field in fields(Hyperparameters)}
+        return Hyperparameters(**values | {"max_new_tokens": longest})
 
     def _settled(self) -> dict[str, Any]:
         return values_of(self)
@@ -145,6 +157,58 @@ def values_of(config: Config) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(config)}
 
 
+def configs_of_tasks(config: Config) -> dict[str, Config]:
+    """By name, each task as the Config of a run that has no other."""
+    return {name: overlaid(config, settings) for name, settings in each_task(values_of(config)).items()}
+
+
+def weights_of(config: Config) -> dict[str, float]:
+    return {name: task["weight"] for name, task in each_task(values_of(config)).items()}
+
+
+def overlaid(config: Config, values: dict[str, Any]) -> Config:
+    """Unlike with dataclasses.replace, no default follows the new values."""
+    changed = copy.copy(config)
+    vars(changed).update({name: value for name, value in values.items() if name in vars(config)})
+    return changed
+
+
+def task_of_tiny_model(settings: dict[str, Any]) -> str | None:
+    """The built-in task whose tiny model a run gets: the first that needs its own."""
+    trained = [task.get("task") for task in each_task(settings).values() if task["weight"]]
+    return next((task for task in trained if catalog.entry(task).tiny_defaults), trained[0])
+
+
+def _built_in_task(settings: dict[str, Any]) -> str | None:
+    is_a_game = isinstance(settings.get("env"), str) and settings["env"] in catalog.TASKS
+    return settings.get("task", settings["env"]) if is_a_game else settings.get("task")
+
+
+def _has_own_problems(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("data") or settings.get("env") or tool_class(settings.get("tools", ())))
+
+
+def _tables_with_defaults(top: dict[str, Any]) -> Tables:
+    """A task's own settings win over those beside `tasks`, and those win over a built-in task's defaults."""
+    for setting_name in OF_PROBLEMS:
+        if top.get(setting_name):
+            raise UserError(f"this run has several tasks, so {flag(setting_name)} belongs in the table of one of them.")
+    tables = {}
+    for name, own in top["tasks"].items():
+        with naming_task(name):
+            task, weight = _built_in_task(own), own.get("weight", 1.0)
+            if not (task or _has_own_problems(top | own) or (own.get("eval_data") and not weight)):
+                raise UserError("give it data, an env or a built-in task. With only eval_data, give it the weight 0.")
+            _refuse_unused({key: value for key, value in (top | own).items() if key in ("algo", *OF_A_TASK)}, {}, top)
+            defaults = {key: x for key, x in catalog.entry(task).defaults.items() if key in OF_A_TASK - top.keys()}
+            if load_algorithm(top.get("algo", Config.algo)).source == "pairs" and "max_new_tokens" in own:
+                defaults["max_answer_tokens"] = own["max_new_tokens"]  # as for a lone task
+            tables[name] = {"weight": weight} | ({"task": task} if task else {}) | defaults | own
+    if not any(table["weight"] for table in tables.values()):
+        raise UserError("every task has the weight 0, so nothing is trained. To only evaluate, use nanorl.evaluate.")
+    return tables
+
+
 def _refuse_unused(chosen: dict[str, Any], recipe: dict[str, Any], suggested: dict[str, Any]) -> None:
     """Stop at a setting that would do nothing. `suggested` holds the defaults of the task and the tiny model."""
     asked, defaults = recipe | chosen, defaults_of(Config)
@@ -171,15 +235,14 @@ def _with_defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     recipe = read_recipe(Config, chosen["recipe"], chosen) if chosen.get("recipe") else {}
     top = recipe | chosen
     top["set"] = recipe.get("set", {}) | chosen.get("set", {})
-    if isinstance(top.get("env"), str) and top["env"] in catalog.TASKS:  # a built-in game
-        top.setdefault("task", top["env"])
-    has_problems = top.get("data") or top.get("env") or tool_class(top.get("tools", ()))
-    top["task"] = top.get("task") or (None if has_problems else "addition")
+    if top.get("tasks"):
+        top["tasks"] = _tables_with_defaults(top)
+    top["task"] = _built_in_task(top) or (None if top.get("tasks") or _has_own_problems(top) else "addition")
     algorithm = load_algorithm(top.get("algo", Config.algo))
     if algorithm.source == "pairs" and "max_new_tokens" in top:  # nothing is sampled, so it can mean only this
         top.setdefault("max_answer_tokens", top["max_new_tokens"])
 
-    for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, top["task"])
+    for_tiny_model = {} if top.get("model") else tiny.defaults(algorithm, task_of_tiny_model(top))
     suggested = for_tiny_model | catalog.entry(top["task"]).defaults
     suggested = {name: value for name, value in suggested.items() if name not in unused_for_sampling(algorithm)}
     _refuse_unused(chosen, recipe, suggested)

@@ -1,6 +1,7 @@
 """What a person sees while a run goes on: the bar, evaluations, a few answers, and warnings."""
 
 import importlib
+import itertools
 import math
 import sys
 from collections import Counter
@@ -19,7 +20,7 @@ from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.machinery_rules import only_overflowed
 from nanorl.report.metrics import tied_groups
 from nanorl.rollouts import Episode
-from nanorl.run.config import Config
+from nanorl.run.config import Config, configs_of_tasks
 from nanorl.support.console import in_notebook, printable, say, speaks, warn
 from nanorl.tasks.evaluation import by_problem
 from nanorl.tasks.scoring import last_turn
@@ -92,7 +93,8 @@ class Display:
         hidden = config.quiet or not speaks()
         self.bar = tqdm(total=config.steps, initial=step, unit="step", leave=False, file=stream, disable=hidden)
         self._log = logs.read(out) if speaks() else logs.Log("", [])
-        self._by_check = check_is_a_reward(config.reward)
+        self._checked = {name: check_is_a_reward(task.reward) for name, task in configs_of_tasks(config).items()}
+        self._by_check = all(self._checked.values())
         self._episodes: Sequence[Episode] = []  # of the last step
         self._warned = {"skipped_steps"}  # each of those is reported as it happens
 
@@ -120,8 +122,8 @@ class Display:
         self._log.steps.append(row)
         if row["step"] % (1 + row["step"] // 50) == 0 or "eval/problems" in row:
             for alarm in (finding for finding in findings(self._log) if finding.level == "alarm"):
-                detail = f" {self.ties()}" if alarm.kind == "tied_groups" and self._episodes else ""
-                self._once(alarm.kind, f"step {row['step']}: {alarm.evidence}{detail} {alarm.advice}")
+                detail = f" {self.ties()}" if alarm.kind == "tied_groups" and self._episodes and not alarm.task else ""
+                self._once(alarm.kind + alarm.task, f"step {row['step']}: {alarm.evidence}{detail} {alarm.advice}")
 
     def all_right(self) -> bool:
         """Whether the last step's answers are known to be right, by the user's own measure."""
@@ -148,21 +150,21 @@ class Display:
 
     def evaluation(self, step: int, figures: dict[str, float], episodes: Sequence[Episode], show_answers: bool) -> None:
         say(f"step {step}, {self._evaluated}: {describe(figures, 'eval/', self._by_check)}")
-        if not show_answers:
-            return
-        problems = by_problem(episodes)
-        rows = len(episodes) // self.config.eval_samples
+        for name, own in itertools.groupby(episodes, lambda episode: episode.log.get("task", "")):
+            by_check = self._checked.get(name, self._by_check)
+            if name:
+                say(f"  {name}: {describe(figures, f'eval/tasks/{name}/', by_check)}")
+            if show_answers:
+                self._show_answers(list(own), by_check, indent="    " if name else "  ")
+
+    def _show_answers(self, episodes: Sequence[Episode], by_check: bool, indent: str) -> None:
+        problems, rows = by_problem(episodes), len({episode.group for episode in episodes})
         if len(problems) < rows:
-            say(f"  some of the {rows} rows repeat, so that is {describe_size(episodes)}")
+            say(f"{indent}some of the {rows} rows repeat, so that is {describe_size(episodes)}")
         if not self.config.quiet:
             for episode, *_ in problems[:6:2]:
                 asked = as_messages(episode.log["prompt"])[-1]["content"]
-                say(f"  {_short(asked)!r} -> {_short(episode.log['completion'])!r}{self._mark(episode)}")
-
-    def _mark(self, episode: Episode) -> str:
-        if self._by_check and episode.log.get("correct") is not None:
-            return "  (right)" if episode.log.get("correct") else f"  (wrong: {episode.log['gold']!r:.40})"
-        return "" if episode.log["reward"] is None else f"  (reward {episode.reward:.3g})"
+                say(f"{indent}{_short(asked)!r} -> {_short(episode.log['completion'])!r}{_mark(episode, by_check)}")
 
     def finish(self, out: Path, best_step: int | None = None) -> None:
         if best_step is not None:
@@ -184,6 +186,12 @@ def _warn_of_skipped_critic_updates(step: int, epochs: list[list[Update]], train
         say(f"step {step}: float16 overflowed in the critic, whose loss scale is now {scale.value:g}.")
     elif skipped:
         warn(f"step {step}: the critic skipped {len(skipped)} update(s) that were not finite.")
+
+
+def _mark(episode: Episode, by_check: bool) -> str:
+    if by_check and episode.log.get("correct") is not None:
+        return "  (right)" if episode.log.get("correct") else f"  (wrong: {episode.log['gold']!r:.40})"
+    return "" if episode.log["reward"] is None else f"  (reward {episode.reward:.3g})"
 
 
 def _short(text: str) -> str:

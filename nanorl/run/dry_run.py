@@ -1,6 +1,7 @@
 """--dry-run: check everything, and show the settings, the first row, the rewards and the memory needed."""
 
 import itertools
+import json
 from contextlib import ExitStack
 from operator import itemgetter
 from pathlib import Path
@@ -9,8 +10,9 @@ from nanorl.pretrained import Chat
 from nanorl.rollouts import Episode
 from nanorl.run import hardware, resuming
 from nanorl.run.config import Config, values_of
-from nanorl.run.plan import Plan, make_plan
-from nanorl.run.saved_settings import python_objects
+from nanorl.run.plan import make_plan
+from nanorl.run.saved_settings import described, python_objects
+from nanorl.run.task_tables import naming_task
 from nanorl.support.console import brief, say
 from nanorl.support.flags import as_flags
 from nanorl.support.given import given
@@ -27,25 +29,29 @@ def dry_run(config: Config) -> None:
             for name in model.shapes:  # each is there, and has its shape
                 model.weight(name)
         _show_settings(plan.config)
-        _show_first_row(plan)
-        _try_an_answer(plan.task)
-        toolbox = plan.task.rules.toolbox
-        if toolbox:
-            say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
+        for name, assembly in plan.tasks.items():
+            task = assembly.task if assembly.task.rows else assembly.held_out
+            if name:
+                say(f"\nthe task {name}: {json.dumps(described(plan.config.tasks[name]), ensure_ascii=False)}")
+            with naming_task(name):
+                _show_first_row(task, plan.algorithm.source)
+                _try_an_answer(task)
+            if toolbox := task.rules.toolbox:
+                say(f"tools: {', '.join(toolbox.tools)}, in the format {type(toolbox.format).__name__.lower()}")
         say(plan.estimate.describe(hardware.capacity(plan.device), hardware.host_capacity()))
 
 
-def _show_first_row(plan: Plan) -> None:
-    chat, first = plan.task.rules.chat, plan.task.rows[0]
-    if plan.algorithm.source == "samples":
+def _show_first_row(task: TextTask, source: str) -> None:
+    chat, first = task.rules.chat, task.rows[0]
+    if source == "samples":
         say(f"the first prompt, {len(first.prompt)} tokens:\n{chat.decode(first.prompt, special=True)}")
-    elif plan.algorithm.source == "pairs":
+    elif source == "pairs":
         say(f"the first pair, {first.problem.place}. Its two texts share what is outside « and ».")
         for name, episode in zip(("chosen", "rejected"), first.given, strict=True):
             say(f"{name}, {_marked(episode, chat)}")
     else:
         say(f"the first row, {first.problem.place}. What is between « and » is trained.")
-        for row in plan.task.rows:  # a template that rewrites earlier turns makes several sequences of one row
+        for row in task.rows:  # a template that rewrites earlier turns makes several sequences of one row
             if row.problem.place == first.problem.place:
                 say(_marked(row.given[0], chat))
 
@@ -82,6 +88,6 @@ def _show_settings(config: Config) -> None:
     for name in ("prompt_template", "system_prompt", "chat_arg", "tools"):
         if name in shown and not shown[name]:  # in place of what a task, a recipe or the model has
             shown[name] = "none"
-    say("settings: " + as_flags({name: shown[name] for name in shown if name not in (*objects, "dry_run")}))
+    say("settings: " + as_flags({name: shown[name] for name in shown if name not in (*objects, "tasks", "dry_run")}))
     if objects:
         say(f"from Python, and so without a flag: {', '.join(objects)}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from nanorl.collect import numbered, play_on_all_ranks
+from nanorl.drawing import Sampling
 from nanorl.engine import parallel
 from nanorl.engine.batching import map_rows
 from nanorl.loop import Trainer, Update, forward, teacher_logprobs, with_advantages
@@ -18,26 +19,43 @@ from nanorl.losses.bradley_terry import margins
 from nanorl.report import curves
 from nanorl.report.metrics import of_algorithm, of_teacher, pair_scores, pair_wins
 from nanorl.rollouts import Episode, Rollouts
+from nanorl.run.config import Config, configs_of_tasks, weights_of
 from nanorl.run.plan import Plan
 from nanorl.support.clock import Clock
-from nanorl.tasks.evaluation import by_problem, problem_of, summarise
+from nanorl.tasks.evaluation import by_problem, combined, problem_of, summarise
+from nanorl.tasks.text_task import TextTask
 
 Evaluation = tuple[dict[str, float], list[Episode]]  # the figures, and the episodes behind them
 
 
 @torch.no_grad()
 def evaluate(plan: Plan, trainer: Trainer, out: Path) -> Evaluation:
+    """Tasks count in the overall figures by their weights, and the files of a lone task by their sizes."""
+    figures, episodes, weights = {}, [], weights_of(plan.config)
+    for name, config in configs_of_tasks(plan.config).items():
+        for task in plan.tasks[name].held_out.sets():
+            figures[task.name], own = _evaluate_set(plan, config, task, plan.tasks[name].sampling, trainer)
+            episodes += own
+            if not name:
+                weights[task.name] = figures[task.name]["problems"]
+    if plan.algorithm.scalar_head:  # only a reward model's margins are log-odds
+        scores = torch.tensor([episode.log["reward"] for episode in episodes], device="cpu")
+        parallel.on_first_rank(lambda: curves.draw_calibration(margins(scores).tolist(), out / "calibration.png"))
+    return {f"eval/{name}": value for name, value in combined(figures, weights).items()}, episodes
+
+
+def _evaluate_set(plan: Plan, config: Config, task: TextTask, sampling: Sampling, trainer: Trainer) -> Evaluation:
     if plan.algorithm.source == "pairs":
-        figures, episodes = _rank_pairs(plan, trainer, out)
+        figures, episodes = _rank_pairs(_given(task), trainer, plan.device)
     else:
-        figures, episodes = _answer_problems(plan, trainer)
+        figures, episodes = _answer_problems(config, task, sampling, trainer)
     if plan.algorithm.source == "demonstrations":
-        figures["loss"] = _cross_entropy(plan, trainer)
+        figures["loss"] = _cross_entropy(Rollouts.of(_given(task), plan.device), trainer)
     if trainer.teacher is not None:
         batch, hp = Rollouts.of(episodes, plan.device), trainer.hp
         kl = batch.sampler_logp - map_rows(partial(teacher_logprobs, trainer.teacher, hp), batch, hp.micro_batch_tokens)
         figures |= of_teacher(kl, batch) | mean_and_error("teacher_kl/sequence", kl.sum(-1).tolist(), episodes)
-    return {f"eval/{name}": value for name, value in figures.items()}, episodes
+    return figures, episodes
 
 
 def score(algorithm: Algorithm, figures: dict[str, float]) -> float:
@@ -50,33 +68,32 @@ def score(algorithm: Algorithm, figures: dict[str, float]) -> float:
     return math.nan if figures.get(name) is None else sign * figures[name]  # a log holds NaN as null
 
 
-def _answer_problems(plan: Plan, trainer: Trainer) -> Evaluation:
-    config, task = plan.config, plan.held_out
+def _answer_problems(config: Config, task: TextTask, sampling: Sampling, trainer: Trainer) -> Evaluation:
     play = partial(play_on_all_ranks, trainer.policy.unsharded(), task, task.groups(config.seed))
     step = max(0, trainer.steps - 1)  # reward functions see what they saw in the step that has just ended
-    episodes = play(config.eval_samples, plan.sampling, step, Clock())
+    episodes = play(config.eval_samples, sampling, step, Clock())
     figures = summarise(episodes)
     if any(len(problem) == 1 for problem in by_problem(episodes)):  # the @k figures would only repeat the accuracy
         figures = {name: value for name, value in figures.items() if "@" not in name}
     if config.eval_greedy and "accuracy" in figures:
-        figures["greedy_accuracy"] = summarise(play(1, plan.sampling.greedy(), step, Clock()))["accuracy"]
+        figures["greedy_accuracy"] = summarise(play(1, sampling.greedy(), step, Clock()))["accuracy"]
     return figures, episodes
 
 
-def _given(plan: Plan) -> list[Episode]:
-    return numbered(plan.held_out.given, range(len(plan.held_out)))
+def _given(task: TextTask) -> list[Episode]:
+    return numbered(task.given, range(len(task)))
 
 
-def _cross_entropy(plan: Plan, trainer: Trainer) -> float:
-    batch, hp = Rollouts.of(_given(plan), plan.device), trainer.hp
+def _cross_entropy(batch: Rollouts, trainer: Trainer) -> float:
+    hp = trainer.hp
     logp, _ = map_rows(partial(forward, trainer.policy.unsharded(), hp), batch, hp.micro_batch_tokens).unbind(-1)
     return -float(logp.sum() / batch.acted.sum())
 
 
-def _rank_pairs(plan: Plan, trainer: Trainer, out: Path) -> Evaluation:
-    episodes, algorithm, hp = _given(plan), trainer.algorithm, trainer.hp
+def _rank_pairs(episodes: list[Episode], trainer: Trainer, device: torch.device) -> Evaluation:
+    algorithm, hp = trainer.algorithm, trainer.hp
     chosen = episodes[::2]
-    batch = replace(Rollouts.of(episodes, plan.device), step=trainer.steps)
+    batch = replace(Rollouts.of(episodes, device), step=trainer.steps)
     over_pairs = partial(map_rows, batch=batch, micro_batch_tokens=hp.micro_batch_tokens, together=2)
     outputs, entropy = over_pairs(partial(forward, trainer.policy.model, hp)).unbind(-1)
     batch = replace(batch, old_logp=outputs, recorded_entropy=entropy)
@@ -95,8 +112,6 @@ def _rank_pairs(plan: Plan, trainer: Trainer, out: Path) -> Evaluation:
     prompts = len(by_problem(chosen))
     if prompts < len(chosen):
         figures["accuracy/problems"] = prompts
-    if algorithm.scalar_head:  # only a reward model's margins are log-odds
-        parallel.on_first_rank(lambda: curves.draw_calibration(margins(scores).tolist(), out / "calibration.png"))
     for episode, score in zip(episodes, scores.tolist(), strict=True):
         episode.log = episode.log | {"reward": score}
     return figures, episodes

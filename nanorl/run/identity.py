@@ -3,6 +3,7 @@
 config.json holds it, so that --resume and a comparison can tell whether two things are the same.
 """
 
+import itertools
 import json
 import zlib
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from nanorl.data.problems import Problem, without_address
 from nanorl.pretrained import Pretrained
 from nanorl.report.headline import source_and_weight
 from nanorl.run.algorithms import load_algorithm, own_parts
-from nanorl.run.config import Config, values_of
+from nanorl.run.config import Config, configs_of_tasks, values_of
 from nanorl.run.paths import model_paths, paths_in
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import described
@@ -35,7 +36,8 @@ def models_of(plan: Plan) -> dict[str, list[Pretrained]]:
 
 def fingerprints(plan: Plan) -> dict[str, Any]:
     """Of what may never change within a run."""
-    found: dict[str, Any] = {"data": _data_fingerprint(plan.task.problems + plan.held_out.problems), "model": None}
+    data = {name: _data_fingerprint(each.task.problems + each.held_out.problems) for name, each in plan.tasks.items()}
+    found: dict[str, Any] = {"data": data if plan.config.tasks else data[""], "model": None}
     for name, models in models_of(plan).items():
         found[name] = " ".join(model.fingerprint() for model in models)
     return found
@@ -86,10 +88,19 @@ def add_what_running_shows(config: Config, out: Path) -> None:
         run_folder.add_to_config(out, checksums=saved["checksums"] | files, bound_values=values)
 
 
+def _specs(config: Config) -> dict[str, list[Any]]:
+    """The rewards, tools and environments of all its tasks."""
+    tasks = configs_of_tasks(config).values()
+    return {
+        "reward": [spec if isinstance(spec, str) else spec[0] for task in tasks for spec in task.reward],
+        "tool": [spec for task in tasks for spec in task.tools],
+        "env": [task.env for task in tasks],
+    }
+
+
 def _functions(config: Config) -> dict[str, Any]:
     functions = {} if isinstance(config.algo, str) else own_parts(load_algorithm(config.algo))
-    rewards = [spec if isinstance(spec, str) else spec[0] for spec in config.reward]
-    for name, specs in {"reward": rewards, "tool": config.tools, "env": [config.env]}.items():
+    for name, specs in _specs(config).items():
         for number, spec in enumerate(specs, 1):
             if callable(spec):
                 functions[name if number == 1 else f"{name}_{number}"] = spec
@@ -99,7 +110,7 @@ def _functions(config: Config) -> dict[str, Any]:
 def _code_files(config: Config) -> list[str]:
     sources = paths_in("algo", described(config.algo))  # files and modules
     models = model_paths(values_of(config)).values()
-    for spec in (*config.reward, *config.tools, config.env):
+    for spec in itertools.chain(*_specs(config).values()):
         if isinstance(spec, str) and source_and_weight(spec)[0] not in models:
             sources.append(spec.rpartition(":")[0])
     files = source_files(_functions(config).values()) + [file_behind(source) for source in sources if source]

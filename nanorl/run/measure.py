@@ -12,9 +12,9 @@ from nanorl.data.reader import rows_of_file
 from nanorl.data.settings import TaskSettings
 from nanorl.run.paths import with_full_paths
 from nanorl.run.prompting import PROMPTING, Inheritance
-from nanorl.storage import run_folder
+from nanorl.run.saved_settings import described
 from nanorl.support.console import UserError, note
-from nanorl.support.settings import as_items, checked_as_flags
+from nanorl.support.settings import Texts, as_items, checked_as_flags
 from nanorl.tasks import catalog
 
 _OF_A_TASK = ("temperature", "max_new_tokens", "max_prompt_tokens", "eval_problems", "tools", "env")
@@ -23,24 +23,62 @@ _REPEATED = [field.name for field in fields(TaskSettings) if field.name not in _
 _REPEATED += ["reward", "seed", "max_prompt_tokens", "eval_problems"]
 
 
+def fitting_task(model: Inheritance, chosen: dict[str, Any]) -> Inheritance:
+    """Of a model that had several tasks, the one that the user means: by its name, or else by its problems."""
+    if not model.tasks or chosen.get("task") in model.tasks:
+        return model.of_task(chosen.get("task") or "")
+    asks = any(chosen.get(name) for name in ("task", "data", "env"))
+    runs = {name: model.of_task(name).run_settings() for name in model.tasks if asks}
+    fitting = [name for name, run in runs.items() if _has_same_source(run, chosen) and _has_same_data(run, chosen)]
+    if len(fitting) == 1:
+        return model.of_task(fitting[0])
+    note(f"this model had the tasks {', '.join(model.tasks)}. For the prompt and rewards of one, give --task NAME.")
+    return model
+
+
+def own_problems(model: Inheritance, chosen: dict[str, Any]) -> dict[str, Any]:
+    """The task and the data of the model's run, if the user has named one of its tasks, or no problems at all."""
+    if not model.task_name and any(chosen.get(name) for name in ("task", "data", "env")):
+        return {}
+    if chosen.get("data"):
+        return {"task": None if chosen.get("task") == model.task_name else chosen.get("task")}
+    run = model.run_settings()
+    data = run.get("eval_data") or run.get("data")
+    if str(data).startswith("<"):
+        raise UserError("the run's problems came from Python, so it could not keep them. Give them again as data.")
+    task = None if run.get("eval_data") else model.settings.get("task")
+    return {"task": task, "data": Texts(data) if isinstance(data, list) else data}
+
+
 def run_on_like_problems(model: Inheritance, chosen: dict[str, Any]) -> dict[str, Any]:
     """The settings of the model's run, if its columns and rewards fit these problems.
 
     They fit the run's own problems, and another file with the same columns. That is then all for evaluation.
     """
-    if not model.run:
+    run = model.run_settings()
+    if not _has_same_source(run, chosen):
         return {}
-    run = run_folder.saved_config(model.run)["settings"]
-    asked = with_full_paths({name: chosen.get(name) for name in ("task", "env")}, Path.cwd())
-    if any(value and value != run[name] for name, value in asked.items()):
-        return {}
-    ours = [Path(path).expanduser() for path in paths_of(chosen.get("data"))]
-    theirs = list(map(Path, as_items(run["eval_data"] or run["data"] or ())))
-    if not chosen.get("data") or _same_files(ours, theirs):
+    if _has_same_data(run, chosen):
         return run
-    if ours and theirs and _same_columns(ours[0], theirs[0], run):
+    ours, theirs = _files(run, chosen)
+    if model.task_name or (ours and theirs and _same_columns(ours[0], theirs[0], run)):
         return run | {"eval_data": chosen["data"], "eval_problems": None}
     return {}
+
+
+def _has_same_source(run: dict[str, Any], chosen: dict[str, Any]) -> bool:
+    asked = with_full_paths({name: chosen.get(name) for name in ("task", "env")}, Path.cwd())
+    return bool(run) and all(not value or described(value) == run[name] for name, value in asked.items())
+
+
+def _has_same_data(run: dict[str, Any], chosen: dict[str, Any]) -> bool:
+    return not chosen.get("data") or _same_files(*_files(run, chosen))
+
+
+def _files(run: dict[str, Any], chosen: dict[str, Any]) -> tuple[list[Path], list[Path]]:
+    """Those that the user has given, and those from which the run took its held-out problems."""
+    ours = [Path(path).expanduser() for path in paths_of(chosen.get("data"))]
+    return ours, list(map(Path, as_items(run["eval_data"] or run["data"] or ())))
 
 
 def _same_files(ours: list[Path], theirs: list[Path]) -> bool:

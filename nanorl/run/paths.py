@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.settings import each_task
 from nanorl.report.headline import source_and_weight
 from nanorl.support.settings import Texts
 from nanorl.tasks.built_in_rewards import BUILT_IN
@@ -13,6 +14,8 @@ _MODELS = ("model", "critic", "teacher")  # a path, or a hub name
 
 def map_paths(name: str, value: Any, change: Callable[[str], str]) -> Any:
     """A setting's value, with `change` applied to each path in it. The value may be one that config.json holds."""
+    if name == "tasks":
+        return {task: {key: map_paths(key, x, change) for key, x in table.items()} for task, table in value.items()}
     if type(value) in (list, tuple, Texts):
         return type(value)(map_paths(name, item, change) for item in value)
     path = _leading_path(name, value) if isinstance(value, str) else ""
@@ -48,7 +51,8 @@ def paths_in(name: str, value: Any) -> list[str]:
 
 def model_paths(settings: Mapping[str, Any]) -> dict[str, str]:
     """By role: model, critic, teacher, reward-1, reward-2 ..."""
-    judges = [path for path in paths_in("reward", settings["reward"]) if not path.endswith(".py")]
+    rewards = [task["reward"] for task in each_task(settings).values()]
+    judges = [path for path in paths_in("reward", rewards) if not path.endswith(".py")]
     paths = {name: settings[name] for name in _MODELS if settings[name]}
     return paths | {f"reward-{number}": path for number, path in enumerate(judges, 1)}
 

@@ -1,19 +1,21 @@
 """From a Config to all that a run needs, checked and tokenized. Mistakes show here, before any slow work."""
 
-import functools
 import math
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from nanorl.data.problems import FROM_A_SEED
+from nanorl.collect import Source
+from nanorl.data.problems import FROM_A_SEED, Split
 from nanorl.data.python_rows import paths_of
 from nanorl.drawing import Sampling
 from nanorl.engine import parallel
+from nanorl.hyperparameters import Hyperparameters
 from nanorl.losses import Algorithm
 from nanorl.losses.reinforce import score_function_loss
 from nanorl.losses.sft import unit_advantages
@@ -21,35 +23,45 @@ from nanorl.pretrained import Pretrained, open_model
 from nanorl.report import loggers
 from nanorl.run import hardware, memory, tiny
 from nanorl.run.algorithms import guarded, load_algorithm, unused_settings
-from nanorl.run.assembly import Assembly, assemble, check_learnable_with_lora, load_work
-from nanorl.run.config import Config, values_of
+from nanorl.run.assembly import Assembly, Work, assemble, check_learnable_with_lora, load_work
+from nanorl.run.config import Config, configs_of_tasks, overlaid, task_of_tiny_model, values_of, weights_of
 from nanorl.run.paths import map_paths, model_paths
 from nanorl.run.prompting import Inheritance, announce
 from nanorl.run.recipes import read_recipe
 from nanorl.run.saved_settings import described
+from nanorl.run.task_tables import naming_task
 from nanorl.run.teacher import check_before_download, check_same_ending, open_teacher
 from nanorl.storage import checkpoints, run_folder
-from nanorl.support.console import UserError, brief, say, speaks, warn
+from nanorl.support.console import UserError, brief, note, say, speaks, warn
 from nanorl.support.given import given
 from nanorl.tasks import catalog
-from nanorl.tasks.loading import load_split, overlap, some_of
+from nanorl.tasks.loading import load_split, overlap, some_of, without_held_out
+from nanorl.tasks.mixture import Mixture
 from nanorl.tasks.reward_model import open_reward_model
 
 _LEARNS_FROM = {"samples": "its own samples", "demonstrations": "the data's completions", "pairs": "the data's pairs"}
 
 
 @dataclass(frozen=True)
-class Plan(Assembly):
-    """With what only a training run has."""
-
+class Plan:
     config: Config
     algorithm: Algorithm
+    pretrained: Pretrained
     critic: Pretrained | None
     teacher: Pretrained | None
-    teacher_dtype: torch.dtype  # it may tolerate rounding less well than the student does
     opened: dict[str, tuple[str, Pretrained]]  # a role, as in `model_paths` -> the name that was opened, and the model
+    device: torch.device
+    dtype: torch.dtype
+    teacher_dtype: torch.dtype  # it may tolerate rounding less well than the student does
+    tasks: dict[str, Assembly]  # by name
+    task: Mixture  # of those that are trained on
+    sampling: Sampling  # for that mixture
     estimate: memory.Estimate
     overlap: int  # how many of the evaluated problems are also trained on
+
+    def source(self, hp: Hyperparameters, seed: int) -> Source:
+        data = self.task if self.algorithm.source == "samples" else self.task.given
+        return Source(data, self.algorithm, hp, self.sampling, self.device, seed, order=self.task.order)
 
 
 def make_plan(config: Config, stack: ExitStack) -> Plan:
@@ -59,12 +71,7 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
     loggers.check(config.logger)
     config, names = _with_inherited(config), _names_to_open(config)
     algorithm = guarded(load_algorithm(config.algo, config.loss_mean))
-    split = load_split(config.task, config.data, config.eval_data, config, pairs=algorithm.source == "pairs")
-    split = replace(split, held_out=some_of(split.held_out, config.eval_problems))
-    judges = {path: names[role] for role, path in model_paths(values_of(config)).items() if role.startswith("reward")}
-    rewards = map_paths("reward", config.reward, lambda path: judges.get(path, path))
-    work = load_work(config, split, rewards, algorithm)
-    work = replace(work, rewards=replace(work.rewards, max_steps=config.steps))
+    works = _load_works(config, algorithm, names)
 
     pretrained = _open_start(config, names.get("model"), algorithm, stack)
     _warn_of_doubtful_settings(config, algorithm, pretrained)
@@ -79,38 +86,103 @@ def make_plan(config: Config, stack: ExitStack) -> Plan:
     offloads = config.offload_optimizer or config.offload_reference
     stack.enter_context(parallel.process_group(device, config.timeout_minutes, even_alone=offloads))
     with hardware.out_of_memory_says("Use a smaller --model or --reward, or name the --dtype."):
-        assembly = assemble(
-            work,
-            pretrained,
-            device,
-            Sampling(max_new_tokens=config.max_new_tokens, temperature=config.temperature),
-            dtype=config.dtype,
-            max_prompt_tokens=config.max_prompt_tokens or math.inf,
-            max_answer_tokens=config.max_answer_tokens,
-            sampler_rows=config.sampler_rows,
-            micro_batch_tokens=config.micro_batch_tokens,
-            context=min(pretrained.arch.context, (teacher or pretrained).arch.context),  # both read whole episodes
-        )
-        teacher_dtype = hardware.choose_dtype(config.dtype, teacher, device) if teacher else assembly.dtype
-    if config.lora_rank and config.model and not (config.resume or algorithm.scalar_head):
-        check_learnable_with_lora(assembly)
+        context = min(pretrained.arch.context, (teacher or pretrained).arch.context)  # both read whole episodes
+        tasks = _assemble_all(config, works, pretrained, device, context)
+        dtype = next(iter(tasks.values())).dtype
+        teacher_dtype = hardware.choose_dtype(config.dtype, teacher, device) if teacher else dtype
+    weights = weights_of(config)
+    trained = {name: assembly for name, assembly in tasks.items() if weights[name]}
     teacher_bytes = memory.parameter_count(teacher.arch) * teacher_dtype.itemsize if teacher else 0
-    config, estimate = _fitted_to_memory(config, assembly, teacher_bytes)
+    config, estimate = _fitted_to_memory(config, list(tasks.values()), teacher_bytes)
+    judges = [judge.source for work in works.values() for judge in work.rewards.models]
     models = {"model": pretrained, "critic": critic, "teacher": teacher}
-    models |= {f"reward-{number}": judge.source for number, judge in enumerate(work.rewards.models, 1)}
+    models |= {f"reward-{number}": judge for number, judge in enumerate(judges, 1)}
     plan = Plan(
-        **vars(assembly),
         config=config,
         algorithm=algorithm,
+        pretrained=pretrained,
         critic=critic,
         teacher=teacher,
-        teacher_dtype=teacher_dtype,
         opened={role: (names[role], model) for role, model in models.items() if model and role in names},
+        device=device,
+        dtype=dtype,
+        teacher_dtype=teacher_dtype,
+        tasks=tasks,
+        task=Mixture([assembly.task for assembly in trained.values()], [weights[name] for name in trained]),
+        sampling=_shared_sampling(list(trained.values())),
         estimate=estimate,
-        overlap=overlap(assembly.task.problems, assembly.held_out.problems) if split.is_the_users else 0,
+        overlap=sum(map(_overlap, tasks.values())),
     )
     say(_headline(plan))
     return plan
+
+
+def _load_works(config: Config, algorithm: Algorithm, names: dict[str, str]) -> dict[str, Work]:
+    """By the tasks' names. No task trains on a prompt that another holds out."""
+    configs, weights, pairs = configs_of_tasks(config), weights_of(config), algorithm.source == "pairs"
+    splits = {}
+    for name, own in configs.items():
+        with naming_task(name):
+            if weights[name]:
+                splits[name] = load_split(own.task, own.data, own.eval_data, own, pairs=pairs)
+            else:
+                whole = load_split(own.task, own.eval_data or own.data, None, own, hold_out=False, pairs=pairs)
+                splits[name] = Split([], whole.held_out, is_the_users=True)
+
+    judges = {path: names[role] for role, path in model_paths(values_of(config)).items() if role.startswith("reward")}
+    works = {}
+    for name, own in configs.items():
+        split = splits[name]
+        of_others = [problem for other in splits if other != name for problem in splits[other].held_out]
+        rewards = map_paths("reward", own.reward, lambda path: judges.get(path, path))
+        with naming_task(name):
+            train = without_held_out(split.train, of_others)
+            if len(train) < len(split.train):
+                note(f"the task {name} skips {len(split.train) - len(train):,} rows, since other tasks hold them out.")
+            split = replace(split, train=train, held_out=some_of(split.held_out, own.eval_problems))
+            work = load_work(own, split, rewards, algorithm)
+        works[name] = replace(work, name=name, rewards=replace(work.rewards, max_steps=config.steps))
+    return works
+
+
+def _assemble_all(
+    config: Config, works: dict[str, Work], pretrained: Pretrained, device: torch.device, context: int
+) -> dict[str, Assembly]:
+    tasks, dtype = {}, None
+    for name, own in configs_of_tasks(config).items():
+        with naming_task(name):
+            assembly = assemble(
+                works[name],
+                pretrained,
+                device,
+                Sampling(max_new_tokens=own.max_new_tokens, temperature=config.temperature),
+                dtype=config.dtype,
+                chosen_dtype=dtype,
+                max_prompt_tokens=own.max_prompt_tokens or math.inf,
+                max_answer_tokens=own.max_answer_tokens,
+                sampler_rows=config.sampler_rows,
+                micro_batch_tokens=config.micro_batch_tokens,
+                context=context,
+            )
+            if config.lora_rank and config.model and not (config.resume or load_algorithm(config.algo).scalar_head):
+                check_learnable_with_lora(assembly.task, pretrained)
+        tasks[name], dtype = assembly, assembly.dtype
+    return tasks
+
+
+def _shared_sampling(tasks: list[Assembly]) -> Sampling:
+    """All the tasks of a batch are sampled together. Each episode still ends at its own task's limit."""
+    slow = [task for task in tasks if task.work.maker or task.work.tools] or tasks
+    return replace(
+        tasks[0].sampling,
+        max_new_tokens=max(task.sampling.max_new_tokens for task in tasks),
+        max_rows=min(task.sampling.max_rows for task in tasks),
+        workers=min(task.sampling.workers for task in slow),
+    )
+
+
+def _overlap(assembly: Assembly) -> int:
+    return overlap(assembly.task.problems, assembly.held_out.problems) if assembly.work.split.is_the_users else 0
 
 
 def _with_inherited(config: Config) -> Config:
@@ -119,9 +191,13 @@ def _with_inherited(config: Config) -> Config:
         return config
     recipe = read_recipe(Config, config.recipe, given(config)) if config.recipe else {}
     settled = dict.fromkeys(unused_settings(config.algo)) | catalog.entry(config.task).defaults | recipe | given(config)
-    inherited = Inheritance.of(config.model).prompting(settled)
-    announce(config.model, inherited)
-    return replace(config, **inherited) if inherited else config
+    tables = {}
+    for name, table in (config.tasks or {"": {}}).items():
+        inherited = Inheritance.of(config.model).of_task(name).prompting(settled | table)
+        announce(f"the task {name}, from {config.model}" if name else config.model, inherited)
+        tables[name] = table | inherited
+    changes = {"tasks": tables} if config.tasks else tables[""]
+    return replace(config, **changes) if tables != (config.tasks or {"": {}}) else config
 
 
 def _names_to_open(config: Config) -> dict[str, str]:
@@ -138,7 +214,8 @@ def _open_start(config: Config, name: str | None, algorithm: Algorithm, stack: E
     """A checkpoint's adapter is merged in, so that its copy in start/ is a whole model."""
     saved = run_folder.saved_config(Path(str(config.out))) if config.resume else None
     if not name:
-        model = tiny.create(Path(stack.enter_context(tempfile.TemporaryDirectory())), config.task)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = tiny.create(folder, task_of_tiny_model(values_of(config)))
     else:
         if config.teacher and not saved:
             check_before_download(config.teacher, name)
@@ -150,24 +227,31 @@ def _open_start(config: Config, name: str | None, algorithm: Algorithm, stack: E
     return model
 
 
-def _fitted_to_memory(config: Config, assembly: Assembly, teacher_bytes: int) -> tuple[Config, memory.Estimate]:
-    judges = [judge.model for judge in assembly.task.rewards.models if judge.model]
-    estimate_for = functools.partial(
-        memory.estimate,
-        arch=assembly.pretrained.arch,
-        device=assembly.device.type,
-        itemsize=assembly.dtype.itemsize,
-        ranks=parallel.size(),
-        prompt=max(len(row.prompt) for row in assembly.task.rows + assembly.held_out.rows),
-        shortest_prompt=min(len(row.prompt) for row in assembly.task.rows),
-        sampler_rows=assembly.sampling.max_rows,
-        reward_models=sum(weight.nbytes for judge in judges for weight in judge.parameters()),
-        eval_problems=len(assembly.held_out),
-        teacher=teacher_bytes,
-        answer=max((len(episode.completion) for group in assembly.task.given for episode in group), default=0),
-    )
-    free = min(parallel.gather(lambda: hardware.free_memory(assembly.device) or 0))
-    config = memory.with_fitting_micro_batch(config, estimate_for, assembly.device, free)
+def _fitted_to_memory(config: Config, tasks: list[Assembly], teacher_bytes: int) -> tuple[Config, memory.Estimate]:
+    """For the worst case, in which a whole batch has the longest prompt and the longest limit of any task."""
+    judges = [judge.model for task in tasks for judge in task.work.rewards.models if judge.model]
+    rows, first = [row for task in tasks for row in task.task.rows], tasks[0]
+    configs = configs_of_tasks(config).values()
+    largest = {name: max(getattr(own, name) for own in configs) for name in ("max_new_tokens", "eval_samples")}
+
+    def estimate_for(config: Config) -> memory.Estimate:
+        return memory.estimate(overlaid(config, largest), **sizes)
+
+    sizes: dict[str, Any] = {
+        "arch": first.pretrained.arch,
+        "device": first.device.type,
+        "itemsize": first.dtype.itemsize,
+        "ranks": parallel.size(),
+        "prompt": max(len(row.prompt) for task in tasks for row in task.task.rows + task.held_out.rows),
+        "shortest_prompt": min(len(row.prompt) for row in rows),
+        "sampler_rows": min(task.sampling.max_rows for task in tasks),
+        "reward_models": sum(weight.nbytes for judge in judges for weight in judge.parameters()),
+        "eval_problems": max(len(task.held_out) for task in tasks),
+        "teacher": teacher_bytes,
+        "answer": max((len(episode.completion) for row in rows for episode in row.given), default=0),
+    }
+    free = min(parallel.gather(lambda: hardware.free_memory(first.device) or 0))
+    config = memory.with_fitting_micro_batch(config, estimate_for, first.device, free)
     return config, estimate_for(config)
 
 
@@ -178,22 +262,30 @@ def _headline(plan: Plan) -> str:
         size += f" and {memory.parameter_count(arch, config.lora_rank):,} in LoRA adapters"
     dtype = str(plan.dtype).removeprefix("torch.")
     own_settings = "".join(f", {name} {brief(value)}" for name, value in config.set.items())
-    data = " and ".join(paths_of(config.data)) or described(config.data)
-    rows = f"{len(plan.task):,} training rows"
-    if plan.work.maker and plan.task.rows[0].problem is FROM_A_SEED:
-        data, rows = plan.work.maker.name, "a fresh seed for each problem"
+    weights, tasks = weights_of(config), ""
+    for name, own in configs_of_tasks(config).items():
+        share = f"{weights[name] / sum(weights.values()):.0%} of the prompts" if weights[name] else "only evaluated"
+        tasks += (f"\n  {name} ({share}) on " if name else "") + _about_task(own, plan.tasks[name])
     learns_from = _LEARNS_FROM[plan.algorithm.source]
     if plan.teacher:
-        rewards = ", ".join(reward.name for reward in plan.task.rewards.functions)
+        rewards = ", ".join(dict.fromkeys(reward.name for reward in plan.task.rewards.functions))
         learns_from += f", graded by {config.teacher} with " + (f"the reward {rewards}" if rewards else "no reward")
-    evaluated = (
-        f"for evaluation ({plan.overlap:,} of them also in training)" if plan.overlap else "held out for evaluation"
-    )
     return (
-        f"{described(config.algo)} on {data or config.task}: {rows}, {len(plan.held_out):,} {evaluated}\n"
+        f"{described(config.algo)} on {'these tasks:' if config.tasks else ''}{tasks}\n"
         f"{config.model or 'a tiny model'}: {size}, {dtype}, {parallel.size()} x {plan.device.type}\n"
         f"{config.steps:,} steps on {learns_from}, learning rate {config.lr:g} ({config.lr_decay}){own_settings}"
     )
+
+
+def _about_task(config: Config, assembly: Assembly) -> str:
+    source = config.data or (None if assembly.task.rows else config.eval_data)
+    data = " and ".join(paths_of(source)) or described(source)
+    rows, maker = f"{len(assembly.task):,} training rows", assembly.work.maker
+    if maker and assembly.held_out.rows[0].problem is FROM_A_SEED:
+        data, rows = maker.name, "a fresh seed for each problem"
+    shared = _overlap(assembly)
+    evaluated = f"for evaluation ({shared:,} of them also in training)" if shared else "held out for evaluation"
+    return f"{data or config.task}: {rows}, {len(assembly.held_out):,} {evaluated}"
 
 
 def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained: Pretrained) -> None:
@@ -201,8 +293,12 @@ def _warn_of_doubtful_settings(config: Config, algorithm: Algorithm, pretrained:
     if has_no_ratio and algorithm.source == "samples" and config.epochs * config.mini_batches > 1:
         algo = described(config.algo)
         warn(f"{algo} has no ratio, so every update of a batch after the first is off policy and biased.")
+    longest = config.hyperparameters().max_new_tokens
+    for name, own in configs_of_tasks(config).items():
+        if config.overlong_buffer and weights_of(config)[name] and own.max_new_tokens < longest:
+            warn(f"the length penalty counts back from {longest} tokens, and the task {name} has a lower limit.")
     if config.steps and config.model and tiny.is_tiny(pretrained) and "lr" not in given(config):
-        suitable = tiny.defaults(algorithm, config.task)["lr"]
+        suitable = tiny.defaults(algorithm, task_of_tiny_model(values_of(config)))["lr"]
         if config.lr < suitable / 10:
             warn(
                 f"--model is nanorl's tiny model, and the learning rate of {config.lr:g} is meant for large ones. "

@@ -6,12 +6,12 @@ A model may be a stranger's, so the code that it names is loaded only if this us
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nanorl.data.prompt_template import fields_of
-from nanorl.data.settings import TaskSettings
+from nanorl.data.settings import TaskSettings, each_task
 from nanorl.pretrained import hub
 from nanorl.report.headline import source_and_weight
 from nanorl.run.paths import paths_in
@@ -39,15 +39,22 @@ def prompting_in(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def carried_by(record: Mapping[str, Any]) -> dict[str, Any]:
     """What goes with the models of the run that has this config.json."""
-    settings = record["settings"]
-    measure = {name: settings[name] for name in _MEASURE}
-    return prompting_in(settings | {"raw": settings["raw"] or record["raw_text"]}) | measure
+    tasks, carried = each_task(record["settings"]), {}
+    for name, settings in tasks.items():
+        raw = record["raw_tasks"].get(name, record["raw_text"])
+        carried[name] = prompting_in(settings | {"raw": settings["raw"] or raw}) | {
+            key: settings[key] for key in _MEASURE
+        }
+    first, *others = (carried[name] for name in tasks if tasks[name]["weight"])
+    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return shared | ({"tasks": carried} if record["settings"]["tasks"] else {})
 
 
 @dataclass(frozen=True)
 class Inheritance:
     settings: dict[str, Any] = field(default_factory=dict)
     run: Path | None = None  # that trained the model, if it is still in that run's folder
+    task_name: str = ""  # the one whose settings these are, if the run had several
 
     @staticmethod
     def of(model: str) -> "Inheritance":
@@ -55,9 +62,22 @@ class Inheritance:
         run, settings = run_folder.run_of(Path(model)), hub.notes_ahead(model).get("settings")
         if settings is None:
             settings = carried_by(run_folder.saved_config(run)) if run else {}
-        if not isinstance(settings, dict):
+        tasks = settings.get("tasks", {}) if isinstance(settings, dict) else None
+        if not (isinstance(tasks, dict) and all(isinstance(task, dict) for task in tasks.values())):
             raise UserError(f"the settings in the nanorl.json of {model} must be a JSON object.")
         return Inheritance(settings, run)
+
+    @property
+    def tasks(self) -> dict[str, dict[str, Any]]:
+        """If it had several, what it carries for each. Its own `settings` are then those that they share."""
+        return self.settings.get("tasks", {})
+
+    def of_task(self, name: str) -> "Inheritance":
+        return replace(self, settings=self.tasks[name], task_name=name) if name in self.tasks else self
+
+    def run_settings(self) -> dict[str, Any]:
+        """Empty without the run's folder, and for several tasks of which none is chosen."""
+        return each_task(run_folder.saved_config(self.run)["settings"]).get(self.task_name, {}) if self.run else {}
 
     def prompting(self, chosen: Mapping[str, Any], columns: Collection[str] | None = None) -> dict[str, Any]:
         """The settings that the user has not `chosen`. `columns` are those of the prompts, if they are known."""
@@ -90,7 +110,7 @@ class Inheritance:
 def remember_own_code(run: Path, settings: Mapping[str, Any]) -> None:
     """In the user's cache, since whoever makes a run folder can write anything into it."""
     for name, harmless in _HARMLESS.items():
-        for spec in as_items(settings[name] or ()):
+        for spec in [spec for task in each_task(settings).values() for spec in as_items(task[name] or ())]:
             if source_and_weight(spec)[0] not in harmless and not spec.startswith("<"):  # that is a Python object
                 with suppress(OSError, RuntimeError):  # the user then has to give the flag
                     _permit(run, spec).parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The start of a run: claim its folder, write down what the run is, and find the weights that it starts from."""
 
+import itertools
 import linecache
 import platform
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ from typing import Any
 
 from nanorl.engine import parallel
 from nanorl.pretrained import Pretrained, open_model
+from nanorl.rollouts import Episode
 from nanorl.run import hardware, identity, prompting, resuming, tiny
 from nanorl.run.algorithms import files_of
-from nanorl.run.config import Config, values_of
+from nanorl.run.config import Config, configs_of_tasks, values_of
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import described, python_objects
 from nanorl.storage import run_folder
@@ -21,6 +23,7 @@ from nanorl.support.files import checksum, write_json
 from nanorl.support.given import given
 from nanorl.support.version import __version__
 from nanorl.tasks import catalog
+from nanorl.tasks.text_task import TextTask
 
 
 def begin(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None, Pretrained]:
@@ -81,6 +84,7 @@ def _claim(plan: Plan, stack: ExitStack) -> tuple[Path, Path | None]:
         resuming.check_same_run(plan, saved, record)
         record["bound_values"] |= {name: None for name, value in saved["bound_values"].items() if value is None}
         record["checksums"] = saved["checksums"] | record["checksums"]  # a recipe may be out of reach
+        record["changes"] = saved.get("changes", [])
         record["model_step"] = run_folder.model_step(out)
         record["start_checksum"] = saved.get("start_checksum")
     else:
@@ -107,6 +111,7 @@ def _record_of(plan: Plan) -> dict[str, Any]:
         "given": sorted(given(plan.config).keys() - {"resume"}),
         "python_objects": python_objects(values),
         "raw_text": plan.task.rules.chat.raw,
+        "raw_tasks": {name: each.task.rules.chat.raw for name, each in plan.tasks.items() if name},
         "sft_tokens": True,
     }
 
@@ -135,14 +140,20 @@ def _warm_up(plan: Plan, start: Path) -> None:
         if expected and not (weights.is_file() and checksum(weights) == expected):
             raise UserError(f"{weights} does not match its checksum. Delete {start}, and it will be made again.")
         return
-    config, rules, entry = plan.config, plan.task.rules, catalog.entry(plan.config.task)
-    if entry.warm_up:
-        examples = entry.warm_up(rules.chat)
-    elif config.env:  # nobody has shown how to play it
-        examples = []
-    else:
-        examples = tiny.demonstrations(plan.task.problems, rules.chat, rules.toolbox)
+    config, configs = plan.config, configs_of_tasks(plan.config)
+    of_tasks = [_warm_up_examples(configs[part.name], part) for part in plan.task.parts]
+    most = max(map(len, of_tasks))  # each task gets an equal part of the warm-up, whatever its size
+    examples = [example for own in of_tasks for example in itertools.islice(itertools.cycle(own), most)]
     blank = plan.pretrained.with_settings(prompting.prompting_in(values_of(config)))
     steps = tiny.warm_up(blank, examples, config.start_accuracy, config.seed, start, config.start_steps)
     run_folder.add_to_config(start.parent, start_checksum=checksum(weights))
     say(f"warmed up by {steps} steps of SFT")
+
+
+def _warm_up_examples(config: Config, task: TextTask) -> list[list[Episode]]:
+    entry = catalog.entry(config.task)
+    if entry.warm_up:
+        return entry.warm_up(task.rules.chat)
+    if config.env:  # nobody has shown how to play it
+        return []
+    return tiny.demonstrations(task.problems, task.rules.chat, task.rules.toolbox)

@@ -28,6 +28,8 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "importance_mode": "truncate",
     "dpo_beta": 0.1,
     "set": {},
+    "tasks": {},
+    "pool_eval_data": True,
     "reward_input": "auto",
     "cut_off_reward": "earned",
     "env_seconds": 300.0,
@@ -53,7 +55,7 @@ def config(saved: dict[str, Any], logged_steps: Iterable[int] | None = None) -> 
     """config.json. `logged_steps` are those of metrics.jsonl, if the run has a model/."""
     settings = saved["settings"]
     added: dict[str, Any] = {"checksums": {}, "given": None, "python_objects": [], "raw_text": None}
-    added |= {"sft_tokens": False, "bound_values": {}}
+    added |= {"sft_tokens": False, "bound_values": {}, "raw_tasks": {}}
     if logged_steps is not None and "model_step" not in saved:
         added["model_step"] = max(logged_steps, default=settings["steps"])
     missing = {name: value for name, value in _ADDED_SETTINGS.items() if name not in settings}

@@ -85,8 +85,13 @@ class Texts(tuple[str, ...]):
 
 def checked_as_flags(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """For values from the command line, a recipe or config.json."""
-    lists = {name: Texts(value) for name, value in values.items() if isinstance(value, list)}
-    return checked(settings, {**values, **lists})
+    return checked(settings, _with_texts(values))
+
+
+def _with_texts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _with_texts(item) for name, item in value.items()}
+    return Texts(value) if isinstance(value, list) else value
 
 
 def _check_limits(name: str, value: Any, metadata: Mapping[str, Any]) -> None:

@@ -49,6 +49,7 @@ class TextEnv(OneTurn):
     def __init__(self, rules: Rules, problem: Problem, prompt: list[int]) -> None:
         super().__init__(prompt, rules.chat.stop_ids)
         self.rules = rules
+        self.max_new_tokens = rules.max_new_tokens
         self.problem = problem
         self.log: dict[str, Any] = {"prompt": problem.prompt}
 

@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -94,7 +94,7 @@ def problem_of(episode: Episode) -> str:
     log, is_sampled = episode.log, bool(episode.logp)
     # The tokens include the row's own system message and history. But those of a pair run on into its answers.
     prompt = episode.prompt if is_sampled else log["prompt"] or log["completion"]
-    return json.dumps([prompt, log["gold"], log.get("seed")])
+    return json.dumps([prompt, log["gold"], log.get("seed"), log.get("task")])
 
 
 def by_problem(episodes: Sequence[Episode]) -> list[list[Episode]]:
@@ -128,6 +128,28 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
         if name == "accuracy" and len(values) < len(problems):  # the others have no gold answer
             summary["accuracy/problems"] = len(values)
     return summary
+
+
+def combined(by_name: Mapping[str, dict[str, float]], weights: Mapping[str, float]) -> dict[str, float]:
+    """The figures of several tasks or sets, as tasks/NAME/..., and the weighted mean of those that they all have."""
+    if list(by_name) == [""]:
+        return by_name[""]
+    counted = {task: figures for task, figures in by_name.items() if weights[task]}
+    whole: dict[str, float] = {}
+    for name in dict.fromkeys(name for figures in counted.values() for name in figures):
+        values = {task: figures[name] for task, figures in counted.items() if name in figures}
+        total = sum(weights[task] for task in values)
+        if name == "problems":
+            whole[name] = sum(values.values())
+        elif name == "accuracy/problems":
+            whole[name] = sum(figures.get(name, figures["problems"]) for figures in counted.values())
+        elif len(values) < len(counted) and name != "reward":  # as in training, what is not scored does not count
+            continue
+        elif name.endswith("/se"):  # the errors are independent, so their variances add
+            whole[name] = math.hypot(*(weights[task] * error for task, error in values.items())) / total
+        else:
+            whole[name] = sum(weights[task] * value for task, value in values.items()) / total
+    return whole | {f"tasks/{task}/{name}": x for task, figures in by_name.items() for name, x in figures.items()}
 
 
 def _of_completions(episodes: list[Episode], sizes: list[int]) -> dict[str, float]:

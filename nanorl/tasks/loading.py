@@ -1,5 +1,6 @@
 """From --task, --data and --eval-data to the problems to train on, and those held out."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from nanorl.pretrained.chat import as_messages
 from nanorl.support.console import UserError, note, warn
 from nanorl.tasks import catalog
 from nanorl.tasks.hosting import load_maker
+
+Role = Literal["data", "eval_data"]
 
 
 def load_split(
@@ -43,7 +46,7 @@ def load_split(
             raise UserError(f"{data} has too few rows to hold a tenth of them out. Give --task {task} the whole set.")
         if not eval_data:
             return made
-        given = read(eval_data, "eval_data", settings)
+        given = _read_sets(eval_data, settings)
         if entry.preferences:
             given = [replace(problem, raw=True) for problem in given]
         return Split(made.train, given, is_the_users=True)
@@ -53,14 +56,14 @@ def load_split(
     if not data:
         raise UserError("there are no problems: give data, a task or an environment.")
     if not hold_out:
-        return Split([], _read_to_evaluate(data, settings))
+        return Split([], _read_sets(data, settings, role="data"))
     eval_data = eval_data or tuple(path for path in paths_of(data) if _has_held_out(path))
     train = read(data, "data", settings)
     name = " and ".join(Path(path).name for path in paths_of(data)) or "data"
     if train[0].row is None:
         _warn_of_odd_prompts(train, name)
     if eval_data:
-        return Split(train, read(eval_data, "eval_data", settings), is_the_users=True)
+        return Split(train, _read_sets(eval_data, settings), is_the_users=True)
     return _hold_out_a_tenth(train, name)
 
 
@@ -68,8 +71,11 @@ def some_of(problems: list[Problem], count: int, with_copies: bool = False) -> l
     """The same rows for every run, and not just the first: a file may be sorted.
 
     They are part of a saved run's fingerprint, so this choice must never change. `with_copies` widens it to `count`
-    distinct problems, each with all the rows that repeat it.
+    distinct problems, each with all the rows that repeat it. Files that are scored apart have `count` each.
     """
+    sets = [list(rows) for _, rows in itertools.groupby(problems, lambda problem: problem.eval_set)]
+    if len(sets) > 1:
+        return [problem for rows in sets for problem in some_of(rows, count, with_copies)]
     if problems == [FROM_A_SEED]:  # each copy gets its own seed
         return problems * min(count, TRAINING_SEEDS.start)
     if len(problems) <= count:
@@ -88,7 +94,7 @@ def some_of(problems: list[Problem], count: int, with_copies: bool = False) -> l
     return [problem for rows in copies.values() for problem in rows]
 
 
-def read(data: Data, role: Literal["data", "eval_data"], settings: TaskSettings) -> list[Problem]:
+def read(data: Data, role: Role, settings: TaskSettings) -> list[Problem]:
     """The problems of rows from Python, or of each file and folder in turn. The user is told how each was read."""
     if isinstance(data, PythonRows):
         return _as_problems(numbered(data, role), role, settings)
@@ -120,14 +126,18 @@ def _as_problems(rows: Sequence[Row], source: str, settings: TaskSettings) -> li
     return [replace(problem, row=row) for problem, (_, row) in zip(problems, rows, strict=True)]
 
 
-def _read_to_evaluate(data: Data, settings: TaskSettings) -> list[Problem]:
-    """Of a folder, its held-out split if it has one."""
+def _read_sets(data: Data, settings: TaskSettings, role: Role = "eval_data") -> list[Problem]:
+    """To evaluate on. Of a folder, that is its held-out split if it has one. Of several files, each is a set."""
     if isinstance(data, PythonRows):
-        return read(data, "data", settings)
-    problems = []
-    for path in paths_of(data):
-        problems += read(path, "eval_data" if _has_held_out(path) else "data", settings)
-    return problems
+        return read(data, role, settings)
+    paths = paths_of(data)
+    if len(paths) > 1 and role == "eval_data":
+        folders.check_shards(list(map(Path, paths)), settings)
+    sets: dict[str, list[Problem]] = {}
+    for path, name in zip(paths, folders.set_names(paths), strict=True):
+        problems = read(path, "eval_data" if _has_held_out(path) else role, settings)
+        sets.setdefault("" if settings.pool_eval_data else name, []).extend(problems)
+    return [replace(problem, eval_set=name if len(sets) > 1 else "") for name in sets for problem in sets[name]]
 
 
 def _has_held_out(path: str) -> bool:
@@ -187,10 +197,24 @@ def overlap(train: list[Problem], evaluated: list[Problem]) -> int:
     return sum(_wording(problem) in trained for problem in evaluated)
 
 
+def without_held_out(train: list[Problem], held_out: list[Problem]) -> list[Problem]:
+    """Those of one task that no other holds out. Two tasks may put one question into different templates."""
+
+    def wordings(problem: Problem) -> set[str]:
+        return {_wording(problem), _wording(replace(problem, prompt=problem.bare_prompt or problem.prompt))}
+
+    taken = {wording for problem in held_out if problem is not FROM_A_SEED for wording in wordings(problem)}
+    kept = [problem for problem in train if taken.isdisjoint(wordings(problem))] if taken else train
+    if train and not kept:
+        raise UserError("other tasks hold out every one of its prompts, so none is left to train on.")
+    return kept
+
+
 def _wording(problem: Problem) -> str:
     if problem.row is not None or not problem.prompt:
         return problem.key
-    return " ".join(word for message in as_messages(problem.prompt) for word in message["content"].split())
+    said = [message["content"] for message in as_messages(problem.prompt) if message["role"] != "system"]
+    return " ".join(" ".join(said).split())
 
 
 def _stems(problems: list[Problem]) -> list[str]:

@@ -57,6 +57,7 @@ class Rewards:
             episode.reward = sum(parts) if parts else math.nan
             episode.log["reward"] = episode.reward if parts else None
             episode.log["rewards"] = {reward.name: value for reward, value in own}
+            episode.reward_weights = {reward.name: reward.weight for reward, _ in own}
 
     def charge_cut_off(self, episodes: Sequence[Episode]) -> None:
         """An environment and a reward model need an ending. A function reads any text, so its verdict stands."""

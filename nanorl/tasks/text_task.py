@@ -1,8 +1,9 @@
 """The `Task` that the core is given: problems in text, an environment for each episode, and the rewards."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nanorl.collect import Group
@@ -20,6 +21,7 @@ class TextTask:
     rows: list[Posed]
     rules: Rules
     rewards: Rewards
+    name: str = ""  # if the run has others
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -31,7 +33,16 @@ class TextTask:
     @property
     def given(self) -> list[list[Episode]]:
         """The data's own episodes: a demonstration or a pair for each problem."""
-        return [list(row.given) for row in self.rows]
+        return [[replace(episode, log=self._label | episode.log) for episode in row.given] for row in self.rows]
+
+    @property
+    def _label(self) -> dict[str, str]:
+        return {"task": self.name} if self.name else {}
+
+    def sets(self) -> list["TextTask"]:
+        """What is scored apart: each file of several. A task that has a name is scored as a whole."""
+        by_name = itertools.groupby(self.rows, lambda row: self.name or row.problem.eval_set)
+        return [replace(self, name=name, rows=list(rows)) for name, rows in by_name]
 
     def groups(self, seed: int) -> list[Group]:
         """For an evaluation. Each has the same random numbers every time, so only the model can change its figures."""
@@ -54,7 +65,8 @@ class TextTask:
                     "compared, so they need the same prompt. Take every random choice from the seed"
                 )
             text = chat.text(episode.completion, episode.told)
-            episode.log = env.log | {"completion": text, "finished": episode.finished, "gold": env.problem.answer}
+            episode.log = self._label | env.log
+            episode.log |= {"completion": text, "finished": episode.finished, "gold": env.problem.answer}
             if episode.told:  # what the policy wrote after the last observation
                 episode.log["last_turn"] = chat.text(episode.completion[max(episode.told) + 1 :])
         self.rewards.score(envs, episodes, step)

@@ -40,7 +40,10 @@ function showRun() {
   byId("summary").textContent = run.summary + (run.ours ? "" : ". A log holds no rollouts, so there are only curves.");
   byId("unfinished").hidden = !run.unfinished;
   byId("of-pairs").hidden = !run.pairs;
-  byId("of-samples").hidden = !Object.keys(run.weights).length;
+  byId("of-samples").hidden = !Object.values(run.weights).some((weights) => Object.keys(weights).length);
+  byId("task").replaceChildren(new Option("all", ""), ...run.tasks.map((name) => new Option(name)));
+  byId("task-choice").hidden = !run.tasks.length;
+  readAddress([byId("task")]);
   state.pointAt = showCurves(run, openStep);
 
   byId("rollouts").hidden = byId("curves-hint").hidden = !run.train.steps.length;
@@ -52,11 +55,12 @@ function showRun() {
 
   byId("held-out").hidden = !run.eval.steps.length;
   if (run.eval.steps.length) {
-    const problems = new Map(linesOf(run, "eval", run.eval.steps[0]).map((line) => [line.group, line]));
-    const option = ([group, line]) => new Option(`${group + 1}. ${messagesOf(line.prompt).at(-1).content}`.slice(0, 140), group);
+    const problems = new Map(linesOf(run, "eval", run.eval.steps[0]).map((line) => [problemOf(line), line]));
+    const title = (line) => `${line.task ?? ""} ${line.group + 1}. ${messagesOf(line.prompt).at(-1).content}`.trimStart();
+    const option = ([problem, line]) => new Option(title(line).slice(0, 140), problem);
     byId("problem").replaceChildren(...[...problems].map(option));
     readAddress([byId("problem")]);
-    showAnswers(run, Number(byId("problem").value));
+    showAnswers(run, byId("problem").value);
   }
 }
 
@@ -108,7 +112,7 @@ document.oninput = ({ target }) => {
     byId("every-step").checked = false;
   } else writeAddress(); // browsers limit how often the address changes, so the slider waits until it is let go
   if (target.id === "run") showRun();
-  else if (target.id === "problem") showAnswers(state.run, Number(target.value));
+  else if (target.id === "problem") showAnswers(state.run, target.value);
   else showStep();
 };
 byId("step").onchange = writeAddress;

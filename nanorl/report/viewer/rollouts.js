@@ -53,6 +53,7 @@ function filtered(lines, pattern) {
   const [rewardFits, lengthFits, ending] = [range("reward"), range("length"), byId("ending").value];
   return lines.filter((line) => {
     if (!rewardFits(line.reward && Number(line.write(line.reward))) || !lengthFits(line.length)) return false;
+    if (byId("task").value && line.task !== byId("task").value) return false;
     if (ending !== "any" && line.finished !== (ending === "finished")) return false;
     return !pattern || searchedTexts(line).some((text) => text.search(pattern) >= 0);
   });
@@ -93,7 +94,7 @@ function rolloutElement(run, line, scale, pattern, title) {
     typeof line.advantage === "number" && fact("advantage ", element("b", {}, signed(line.advantage))),
   ];
   const parts = Object.entries(line.rewards).map(([name, value]) => {
-    const weight = run.weights[name] ?? 1;
+    const weight = run.weights[line.task ?? ""]?.[name] ?? 1;
     return fact(visible(name), ` reward: ${line.write(value)}`, weight !== 1 && ` × ${weight}`);
   });
   const details = [
@@ -130,6 +131,8 @@ function showSome(container, lists, draw) {
   container.append(more);
 }
 
+const problemOf = (line) => (line.task ? `${line.task}/${line.group}` : String(line.group));
+const taskOf = (line) => (line.task ? visible(` · task: ${line.task}`) : "");
 const goldOf = (line) => (line.gold === null || line.gold === undefined ? "" : visible(` · gold answer: ${line.gold}`));
 
 function thinning({ steps, saved }, noun) {
@@ -150,7 +153,7 @@ function showGroups(run, step, colour) {
   byId("count").append(thinning(run.train, "step") + hint);
   byId("groups").replaceChildren();
   showSome(byId("groups"), sortedGroups(lines), (group) => {
-    const title = element("h3", {}, `Step ${group[0].step}, group ${group[0].group}`, goldOf(group[0]));
+    const title = element("h3", {}, `Step ${group[0].step}, group ${group[0].group}`, taskOf(group[0]), goldOf(group[0]));
     const cards = element("div", { class: "side-by-side" }, group.map((line) => rolloutElement(run, line, scale, pattern)));
     return [element("div", { class: "group" }, title, promptElement(group[0]), cards)];
   });
@@ -158,7 +161,7 @@ function showGroups(run, step, colour) {
 
 function showAnswers(run, problem) {
   const evaluations = run.eval.steps.map((step) => {
-    return linesOf(run, "eval", step).filter((line) => line.group === problem).slice(0, run.pairs ? 2 : 1);
+    return linesOf(run, "eval", step).filter((line) => problemOf(line) === problem).slice(0, run.pairs ? 2 : 1);
   });
   const first = evaluations.flat()[0];
   chooseDigits(evaluations.flat());
@@ -167,6 +170,6 @@ function showAnswers(run, problem) {
   byId("held-out-count").textContent = thinning(run.eval, "evaluation");
   const cards = element("div", { class: "side-by-side" });
   showSome(cards, evaluations, (lines) => lines.map((line) => rolloutElement(run, line, scale, null, `Step ${line.step}`)));
-  const title = element("h3", {}, `Evaluation problem ${problem + 1}`, goldOf(first));
+  const title = element("h3", {}, `Evaluation problem ${first.group + 1}`, taskOf(first), goldOf(first));
   byId("answers").replaceChildren(element("div", { class: "group" }, title, promptElement(first), cards));
 }
