@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from nanorl.rollouts import Episode, Rollouts
 from nanorl.sampler import play
 from nanorl.support import signals
 from nanorl.support.clock import Clock
+from nanorl.support.tensors import indices
 
 T = TypeVar("T")
 TRAINING_SEEDS = range(2**20, 2**31)  # for environments. Evaluation has the seeds below these.
@@ -74,6 +75,8 @@ class Source:
     seed: int = 0
     clock: Clock = field(default_factory=Clock)
     order: Callable[[int, range], list[int]] | None = None  # (seed, places) -> problems, if not those of `stream`
+    dataset: Sequence[Any] = field(default=(), repr=False)  # the problems as text, for a user's loop or algorithm
+    reward_names: Sequence[str] = ()  # every batch has these, even if none of its rows has a value
     # A checkpoint needs only these two counters.
     cursor: int = 0  # the next place in the stream
     steps: int = 0  # batches collected so far
@@ -81,29 +84,37 @@ class Source:
     episodes: list[Episode] = field(default_factory=list)  # with those of dropped groups
     greedy_episodes: list[Episode] = field(default_factory=list)
 
-    def collect(self, model: Transformer) -> Rollouts:
-        """The batch for the next training step."""
+    def collect(self, model: Transformer, problems: Iterable[int] | None = None) -> Rollouts:
+        """The batch for the next training step. With `problems`, it has one group for each of those, and no others."""
         self.episodes, self.greedy_episodes = [], []
-        batch = fill_batch(self._rounds(model), self.algorithm, self.hp)
+        if problems is None:
+            batch = fill_batch(self._rounds(model), self.algorithm, self.hp)
+        else:  # the ranks must agree
+            chosen = parallel.on_first_rank(lambda: indices("problems", problems, len(self.data)))
+            hp = replace(self.hp, prompts_per_step=len(chosen))
+            batch = fill_batch([self._round(model, chosen)], self.algorithm, hp)
         self.steps += 1
-        return batch
+        rewards = dict.fromkeys(self.reward_names, torch.full_like(batch.score, torch.nan))
+        return replace(batch, rewards=rewards | batch.rewards, reward_weights=rewards | batch.reward_weights)
 
     def _rounds(self, model: Transformer) -> Iterator[Rollouts]:
         """A round has one group for each of the next `prompts_per_step` places. Most steps take a single round."""
         while True:
             places = range(self.cursor, self.cursor + self.hp.prompts_per_step)
-            self.cursor = places.stop
             problems = self.order(self.seed, places) if self.order else stream(range(len(self.data)), self.seed, places)
-            if isinstance(self.data, list):
-                batch = self._given(self.data, problems, places)
-            else:
-                batch = self._played(model, self.data, problems, places)
-            yield replace(batch, step=self.steps + 1, collected_with=checks.collection(self.algorithm, self.hp))
+            yield self._round(model, problems)
 
-    def _given(self, data: list[list[Episode]], problems: list[int], places: range) -> Rollouts:
-        episodes = numbered([data[problem] for problem in problems], places)
-        self.episodes += episodes
-        return Rollouts.of(episodes, self.device)
+    def _round(self, model: Transformer, problems: list[int]) -> Rollouts:
+        places = range(self.cursor, self.cursor + len(problems))
+        self.cursor = places.stop
+        if isinstance(self.data, list):
+            episodes = numbered([[replace(e, problem=i) for e in self.data[i]] for i in problems], places)
+            self.episodes += episodes
+            batch = Rollouts.of(episodes, self.device)
+        else:
+            batch = self._played(model, self.data, problems, places)
+        collected_with = checks.collection(self.algorithm, self.hp)
+        return replace(batch, dataset=self.dataset, step=self.steps + 1, collected_with=collected_with)
 
     def _played(self, model: Transformer, task: Task, problems: list[int], places: range) -> Rollouts:
         groups = []
@@ -135,7 +146,7 @@ def play_and_score(
         with clock("score"):
             task.score([env for group_envs in envs for env in group_envs], episodes, step)
     for episode in episodes:  # `play` has numbered the groups 0, 1, 2 ...
-        episode.group = groups[episode.group].number
+        episode.problem, episode.group = groups[episode.group].problem, groups[episode.group].number
         parallel.prepare_to_gather(episode)
     return episodes
 
@@ -198,6 +209,6 @@ def stream(data: Sequence[T], seed: int | str, places: range) -> list[T]:
     return chosen
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=64)  # a mixture has an order for each of its tasks
 def _shuffled(count: int, seed: str) -> list[int]:
     return Random(seed).sample(range(count), count)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nanorl.engine import parallel
 from nanorl.engine.loss_scale import LossScale
+from nanorl.engine.optimizers import Optimizers
 from nanorl.engine.placement import Weights, build, keeps_merged_copy, recompute_activations, whole_weight
 from nanorl.lora import LoRA, add_adapters
 from nanorl.model import Architecture, Transformer
@@ -76,10 +77,14 @@ class Learner:
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": weight_decay},
             {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},  # norms and biases
         ]
-        self.optimizer = torch.optim.AdamW(groups, lr=lr, betas=betas, eps=eps, fused=True)
-        for p in parameters:  # made now and not at the first step, so that a checkpoint has a place to go
-            step = torch.zeros((), dtype=torch.float32, device=p.device)
-            self.optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        adamw = torch.optim.AdamW(groups, lr=lr, betas=betas, eps=eps, fused=True)
+        self.optimizers = Optimizers(adamw, self.trained())
+
+    def use_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Let another optimizer step those of the `trained` weights that it was given. AdamW keeps the others."""
+        self.optimizers.add(optimizer, self.peak_lr)
+
+    optimizer = property(lambda self: [self.optimizers.adamw, *self.optimizers.own][-1], use_optimizer)
 
     def backward(self, loss: Tensor) -> None:
         """`loss.backward()`. In float16 the loss is scaled up first, or small gradients would round to zero."""
@@ -107,9 +112,7 @@ class Learner:
         if math.isfinite(norm):
             if self.max_grad_norm and norm > self.max_grad_norm:
                 torch._foreach_mul_(gradients, self.max_grad_norm / norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.lr
-            self.optimizer.step()
+            self.optimizers.step(self.lr)
             self.changed(self.steps + 1)
         self.master.zero_grad()
         self.model.zero_grad()
@@ -145,8 +148,7 @@ class Learner:
     def changed(self, steps: int) -> None:
         """Note that the master weights are now those after `steps` optimizer steps."""
         self.steps = steps
-        for state in self.optimizer.state.values():
-            state["step"].fill_(steps)
+        self.optimizers.set_adamw_steps(steps)
         self._copy_is_stale = True
         if self.model is not self.master:  # the next training pass uses the copy
             self.unsharded()
@@ -157,9 +159,4 @@ class Learner:
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds besides `steps`. After writing to these, call `changed`."""
-        tensors: dict[str, Tensor] = {}
-        for name, parameter in self.trained().items():
-            tensors[name] = parameter
-            for moment in ("exp_avg", "exp_avg_sq"):
-                tensors[f"{name}/{moment}"] = self.optimizer.state[parameter][moment]
-        return tensors
+        return {**self.trained(), **self.optimizers.moments()}

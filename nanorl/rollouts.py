@@ -5,16 +5,16 @@ A group is consecutive rows with the same prompt.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanorl.support.console import UserError
+from nanorl.support.tensors import by_name, cells, cut, flat, join, one_per_row, spread
 
 MAX_REWARD = 1e15  # the squares of larger ones may overflow float32, as in a standard deviation
 
@@ -35,6 +35,8 @@ class Episode:
     log: dict[str, Any] = field(default_factory=dict)  # its line of samples.jsonl, which the metrics read too
     truncated: bool = False  # its environment cut it off, as a limit on turns does
     temperature: float = 1.0  # that of `logp`
+    problem: int = -1  # its index in the data, if it came from there
+    reward_weights: dict[str, float] = field(default_factory=dict)  # of the values in log["rewards"]
 
     @property
     def acted(self) -> list[bool]:
@@ -75,6 +77,11 @@ class Rollouts:
     temperature: float | None = 1.0  # that of `sampler_logp`; None if the rows differ in it
     # Filled in by collect.py.
     score: Tensor  # [rows]: the episode's total reward; NaN where no reward applied
+    rewards: dict[str, Tensor]  # [rows] each: one reward's own value, without its weight; NaN where it gave none
+    reward_weights: dict[str, Tensor]  # [rows] each
+    task: np.ndarray  # [rows]: the name of this row's task, or "" if the run names none
+    problem: Tensor  # [rows]: this row's index in `dataset`
+    dataset: Sequence[Any] = field(default=(), repr=False)  # all the source's problems, as text
     step: int = 0  # the training step that this batch is for, counted from 1
     collected_with: dict[str, Any] | None = None  # the source's settings, which the trainer checks against its own
     # Filled in by loop.py. The old policy is the policy as it was before this batch's updates.
@@ -83,6 +90,7 @@ class Rollouts:
     old_logp: Tensor  # [rows, time]: under the old policy; the sampler's, until the trainer has its own
     advantage: Tensor  # [rows, time]
     weight: Tensor  # [rows, time]: this token's share of the loss
+    extras: dict[str, Tensor]  # an algorithm's own, from `with_extras`
     # Only for an algorithm that asks for them. Read them through the properties below, such as `batch.ref_logp`.
     recorded_entropy: Tensor | None = None
     recorded_ref_logp: Tensor | None = None
@@ -110,20 +118,20 @@ class Rollouts:
         position = time - prompt_length[:, None]  # [rows, time]: within the completion
 
         acted = in_row & (position >= 0)
-        acted[_cells([e.told for e in episodes], prompt_length)] = False
+        acted[cells([e.told for e in episodes], prompt_length)] = False
         has_logp = (position >= 0) & (position < length.new_tensor([len(e.logp) for e in episodes])[:, None])
-        sampler_logp = _spread([e.logp for e in episodes], has_logp, dtype)
+        sampler_logp = spread([e.logp for e in episodes], has_logp, dtype)
         has_entropy = all(len(e.entropy) == e.action_count for e in episodes)
         turn_reward = torch.zeros_like(sampler_logp)
-        turn_ends = _cells([e.turn_rewards.keys() for e in episodes], prompt_length)
-        turn_reward[turn_ends] = _flat([list(e.turn_rewards.values()) for e in episodes], dtype, device)
+        turn_ends = cells([e.turn_rewards.keys() for e in episodes], prompt_length)
+        turn_reward[turn_ends] = flat([list(e.turn_rewards.values()) for e in episodes], dtype, device)
 
         zeros = {name: torch.zeros_like(sampler_logp) for name in ("reward", "advantage", "weight")}
         return Rollouts(
-            tokens=_spread((e.prompt + e.completion for e in episodes), in_row, torch.int64),
+            tokens=spread((e.prompt + e.completion for e in episodes), in_row, torch.int64),
             acted=acted,
             sampler_logp=sampler_logp.masked_fill(acted & ~has_logp, math.nan),
-            sampler_entropy=_spread([e.entropy for e in episodes], acted, dtype) if has_entropy else None,
+            sampler_entropy=spread([e.entropy for e in episodes], acted, dtype) if has_entropy else None,
             temperature=_shared(e.temperature for e in episodes),
             old_logp=sampler_logp,
             prompt_length=prompt_length,
@@ -132,33 +140,36 @@ class Rollouts:
             group=torch.tensor([e.group for e in episodes], device=device),
             turn_reward=turn_reward,
             score=sampler_logp.new_tensor([e.reward or 0.0 for e in episodes]),
+            rewards=by_name([e.log.get("rewards", {}) for e in episodes], like=sampler_logp),
+            reward_weights=by_name([e.reward_weights for e in episodes], like=sampler_logp),
+            task=np.array([e.log.get("task", "") for e in episodes]),
+            problem=torch.tensor([e.problem for e in episodes], device=device),
             ignored=sampler_logp.new_zeros(len(episodes), dtype=torch.bool),
+            extras={},
             **zeros,
         )
 
     @staticmethod
     def join(batches: Sequence["Rollouts"]) -> "Rollouts":
         """The rows of all the batches, in order."""
-        time = max(batch.tokens.shape[1] for batch in batches)
-        joined: dict[str, Any] = {"temperature": _shared(batch.temperature for batch in batches)}
-        for name in batches[0]._tensors():
-            parts = [getattr(batch, name) for batch in batches]
-            if any(part is None for part in parts):
-                joined[name] = None
-                continue
-            if parts[0].ndim == 2:
-                parts = [F.pad(part, (0, time - part.shape[1])) for part in parts]
-            joined[name] = torch.cat(parts)
-        return replace(batches[0], **joined)
+        tokens = [batch.tokens for batch in batches]
+        joined = {name: join([getattr(batch, name) for batch in batches], tokens) for name in batches[0]._per_row()}
+        return replace(batches[0], temperature=_shared(batch.temperature for batch in batches), **joined)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, rows: slice | Tensor) -> "Rollouts":
-        return replace(self, **{name: tensor[rows] for name, tensor in self._tensors().items()})
+        return replace(self, **{name: cut(value, rows) for name, value in self._per_row().items()})
 
-    def _tensors(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+    def _per_row(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if name != "collected_with"}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor | np.ndarray | dict)}
+
+    def with_extras(self, **tensors: Tensor) -> "Rollouts":  # [rows, ...] each
+        """Add tensors of your own to `extras`. They are cut into mini-batches and micro-batches with the rest."""
+        added = {name: one_per_row(name, tensor, self.tokens) for name, tensor in tensors.items()}
+        return replace(self, extras=self.extras | added)
 
     @property
     def mask(self) -> Tensor:  # [rows, time]: the tokens that we learn from
@@ -245,22 +256,3 @@ def _known(recorded: Tensor | None, name: str, need: str) -> Tensor:
 def _shared(values: Iterable[float | None]) -> float | None:
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
-
-
-def _flat(lists: Iterable[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """One list after the other. NumPy reads Python's numbers several times as fast as torch does."""
-    numbers = np.concatenate([np.asarray(each, np.float64 if dtype.is_floating_point else np.int64) for each in lists])
-    return torch.from_numpy(numbers).to(device, dtype)
-
-
-def _spread(lists: Iterable[list[Any]], where: Tensor, dtype: torch.dtype) -> Tensor:  # -> [rows, time]
-    """Each row's numbers go, in order, where that row of `where` is True. The rest is 0."""
-    padded = torch.zeros_like(where, dtype=dtype)
-    padded[where] = _flat(lists, dtype, where.device)
-    return padded
-
-
-def _cells(positions: Sequence[Collection[int]], prompt_length: Tensor) -> tuple[Tensor, Tensor]:
-    """From each row's positions in its completion, to an index for a [rows, time] tensor."""
-    rows = _flat(([row] * len(each) for row, each in enumerate(positions)), torch.int64, prompt_length.device)
-    return rows, prompt_length[rows] + _flat(map(list, positions), torch.int64, prompt_length.device)

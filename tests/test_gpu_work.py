@@ -41,7 +41,8 @@ def test_episodes_from_another_rank_give_the_same_batch():
         for episode in sent:
             parallel.prepare_to_gather(episode)
     batches = (Rollouts.of(each, CPU, torch.float64) for each in (pickle.loads(pickle.dumps(sent)), episodes))
-    torch.testing.assert_close(*(batch._tensors() for batch in batches), rtol=0, atol=0)
+    tensors = ({name: x for name, x in vars(batch).items() if torch.is_tensor(x)} for batch in batches)
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("users_choice", ["highest", "high", "medium"])
