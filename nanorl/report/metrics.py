@@ -40,6 +40,8 @@ def step_metrics(trainer: Trainer, epochs: list[list[Update]]) -> dict[str, Any]
         row |= of_models(batch, epochs, algorithm, hp)
         if algorithm.source == "samples":
             row |= of_policy(batch, epochs, algorithm, hp)
+        else:
+            row |= _of_given_tasks(batch, algorithm)
         if algorithm.source == "pairs":
             scores = torch.cat([pair_scores(update.logp, update.batch) for update in epochs[0]])
             row["accuracy"] = float(pair_wins(scores).mean())
@@ -50,6 +52,19 @@ def step_metrics(trainer: Trainer, epochs: list[list[Update]]) -> dict[str, Any]
         skipped = [update for update in updates if not math.isfinite(update.grad_norm)]
         row["updates_overflowed"] = sum(math.isfinite(update.loss) for update in skipped)
     return row | of_algorithm(epochs, algorithm, hp)
+
+
+def _of_given_tasks(batch: Rollouts, algorithm: Algorithm) -> dict[str, float]:
+    """How well the model fitted each task's demonstrations or pairs, before this step."""
+    row = {}
+    for task in filter(None, dict.fromkeys(batch.task.tolist())):
+        own = batch[torch.as_tensor(batch.task == task, device=batch.tokens.device)]
+        row[f"tasks/{task}/share"] = len(own) / len(batch)
+        if algorithm.source == "pairs":
+            row[f"tasks/{task}/accuracy"] = float(pair_wins(pair_scores(own.old_logp, own)).mean())
+        else:
+            row[f"tasks/{task}/loss"] = -_token_mean(own.old_logp, own.acted)
+    return row
 
 
 def of_teacher(log_ratio: Tensor, batch: Rollouts) -> dict[str, float]:

@@ -6,6 +6,7 @@ config.json holds it, so that --resume and a comparison can tell whether two thi
 import itertools
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,17 @@ _MODEL_FILES = ("*config.json", "tokenizer.json", "*.jinja")  # the weights are 
 
 def models_of(plan: Plan) -> dict[str, list[Pretrained]]:
     """By the name of their fingerprint."""
-    models: dict[str, list[Pretrained]] = {}
+    models: dict[str, list[Pretrained]] = defaultdict(list)
     for role, (_, model) in plan.opened.items():
-        models.setdefault("reward model" if role.startswith("reward") else role, []).append(model)
+        models["reward model" if role.startswith("reward") else role].append(model)
     return models
 
 
 def fingerprints(plan: Plan) -> dict[str, Any]:
     """Of what may never change within a run."""
     data = {name: _data_fingerprint(each.task.problems + each.held_out.problems) for name, each in plan.tasks.items()}
-    found: dict[str, Any] = {"data": data if plan.config.tasks else data[""], "model": None}
+    found: dict[str, Any] = {f"data of the task {name}": fingerprint for name, fingerprint in data.items() if name}
+    found |= {"data": data if plan.config.tasks else data[""], "model": None}
     for name, models in models_of(plan).items():
         found[name] = " ".join(model.fingerprint() for model in models)
     return found

@@ -42,9 +42,8 @@ def carried_by(record: Mapping[str, Any]) -> dict[str, Any]:
     tasks, carried = each_task(record["settings"]), {}
     for name, settings in tasks.items():
         raw = record["raw_tasks"].get(name, record["raw_text"])
-        carried[name] = prompting_in(settings | {"raw": settings["raw"] or raw}) | {
-            key: settings[key] for key in _MEASURE
-        }
+        measure = {key: settings[key] for key in _MEASURE}
+        carried[name] = prompting_in(settings | {"raw": settings["raw"] or raw}) | measure
     first, *others = (carried[name] for name in tasks if tasks[name]["weight"])
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
     return shared | ({"tasks": carried} if record["settings"]["tasks"] else {})
