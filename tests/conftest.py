@@ -105,3 +105,9 @@ def visit(browser):
     yield visit
     tab.close()
     assert faults == []
+
+
+@pytest.fixture
+def no_curves(monkeypatch):
+    """Drawing them takes longer than a quick run."""
+    monkeypatch.setattr("nanorl.report.curves.draw", lambda *_, **__: None)

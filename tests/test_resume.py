@@ -301,8 +301,8 @@ def test_what_would_make_it_another_run_is_refused_by_name(tmp_path):
     model = random_model(tmp_path / "model")
     out = train(model, tmp_path / "run", data=data)
     before = (out / "config.json").read_bytes(), metrics(out)
-    with pytest.raises(UserError, match=r"cannot change --lr \(the run has 0.001\), --seed"):
-        resume(out, lr=0.5, seed=1, group_size=3)
+    with pytest.raises(UserError, match=r"cannot change --adam-eps \(the run has 1e-08\), --seed"):
+        resume(out, adam_eps=0.5, seed=1, group_size=3)
     with pytest.raises(UserError, match="already reached step 3"):
         resume(out, steps=2)
     Pretrained(model).save(model, Pretrained(out).weight)

@@ -57,7 +57,7 @@ class Optimizers:
     def outline(self) -> dict[str, list[str]]:
         """Each of the user's optimizers, with the names of its weights."""
         return {
-            f"{type(optimizer).__name__} of {self.names[weights[0]]}": [self.names[weight] for weight in weights]
+            f"{type(optimizer).__name__} ({self.names[weights[0]]} ...)": [self.names[weight] for weight in weights]
             for optimizer, weights in zip(self.own, map(_weights, self.own), strict=True)
         }
 

@@ -208,7 +208,7 @@ def unsharded(x: Tensor) -> Tensor:
 
 
 def replicated(x: Any, like: Any) -> Any:
-    """A tensor that every rank holds whole, in the form that computes with the parameter `like`. A scalar needs none."""
+    """A tensor that every rank holds whole, in the form that computes with the parameter `like`."""
     if not (isinstance(x, Tensor) and x.ndim and hasattr(like, "device_mesh")):
         return x
     return type(like.data).from_local(x, like.device_mesh)

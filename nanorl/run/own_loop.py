@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from nanorl.losses import Algorithm
 from nanorl.pretrained import Pretrained
 from nanorl.run import tiny
 from nanorl.run.algorithms import load_algorithm, unused_settings
-from nanorl.run.assembly import assemble, load_work
+from nanorl.run.assembly import Assembly, assemble, load_work
 from nanorl.run.policy import Policy
 from nanorl.run.prompting import announce, prompting_in
 from nanorl.support.console import UserError
@@ -108,4 +109,10 @@ def make_source(
         micro_batch_tokens=hp.micro_batch_tokens,
     )
     policy.saved_settings = prompting_in(vars(settings))
-    return assembly.source(hp, seed)
+    return source_of(assembly, hp, seed)
+
+
+def source_of(assembly: Assembly, hp: Hyperparameters, seed: int) -> Source:
+    """With what a user's loop or algorithm may want to know of the data."""
+    names = [reward.name for reward in assembly.task.rewards.functions]
+    return replace(assembly.source(hp, seed), dataset=assembly.task.problems, reward_names=names)

@@ -1,17 +1,55 @@
 """What --resume checks before it changes anything: that this is the same run, and that no result is at stake."""
 
+import io
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nanorl.data.python_rows import paths_of
 from nanorl.run.algorithms import files_of, load_algorithm
 from nanorl.run.config import Config, values_of
-from nanorl.run.identity import models_of
+from nanorl.run.identity import fingerprints, models_of
 from nanorl.run.paths import paths_in
-from nanorl.run.plan import Plan
+from nanorl.run.plan import Plan, make_plan
 from nanorl.run.saved_settings import described
 from nanorl.storage import checkpoints, run_folder, upgrade
-from nanorl.support.console import UserError, flag, warn
+from nanorl.support.console import UserError, flag, say, warn
+
+
+def _saved_values_of_changed(config: Config, out: Path) -> dict[str, Any]:
+    saved = run_folder.saved_config(out)["settings"]
+    return {name: saved[name] for name in run_folder.RECORDED_ON_RESUME if saved[name] != getattr(config, name)}
+
+
+def as_saved(plan: Plan, stack: ExitStack) -> Plan:
+    """The plan without a new learning rate or --eval-problems. That is the one that must be the same run."""
+    old = _saved_values_of_changed(plan.config, Path(str(plan.config.out))) if plan.config.resume else {}
+    if "critic_lr" in old and not plan.algorithm.critic:
+        raise UserError("--critic-lr does nothing in this run, which has no critic. Give --lr.")
+    if "eval_problems" in old:  # the data's fingerprint covers the evaluated rows
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            return make_plan(replace(plan.config, **old), stack)
+    return replace(plan, config=replace(plan.config, **old)) if old else plan
+
+
+def record_changes(plan: Plan, out: Path, step: int, is_finished: bool) -> None:
+    """In config.json, whose settings are those of the steps after `step`."""
+    saved, old = run_folder.saved_config(out), _saved_values_of_changed(plan.config, out)
+    if old and is_finished:
+        raise UserError(
+            f"the run has finished at step {step}, so a new {' and '.join(map(flag, old))} would have no effect. "
+            f"Give more --steps too. To evaluate it again, use sample.py --model {out}."
+        )
+    # If the run has gone back to an earlier checkpoint, so have its changes.
+    changes = [change | {"after_step": min(step, change["after_step"])} for change in saved.get("changes", [])]
+    for name, value in old.items():
+        saved["settings"][name] = new = getattr(plan.config, name)
+        changes.append({"after_step": step, "setting": name, "from": value, "to": new})
+        say(f"after step {step}, {flag(name)} changes from {value} to {new}")
+    if "eval_problems" in old:
+        saved["fingerprints"] = fingerprints(plan)
+    run_folder.add_to_config(out, settings=saved["settings"], fingerprints=saved["fingerprints"], changes=changes)
 
 
 def check_same_run(plan: Plan, saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -12,17 +12,20 @@ import torch
 from nanorl.engine import parallel
 from nanorl.loop import Update
 from nanorl.pretrained import Pretrained
+from nanorl.pretrained.chat import Prompt
 from nanorl.report import loggers, metrics, samples
 from nanorl.report.sample_rules import AGAINST_TIES
 from nanorl.rollouts import Rollouts
-from nanorl.run import hardware, held_out, models, starting
+from nanorl.run import hardware, held_out, model_card, models, resuming, starting
 from nanorl.run.algorithms import own_parts
 from nanorl.run.config import Config
 from nanorl.run.display import Display
 from nanorl.run.plan import make_plan
 from nanorl.run.prompting import carried_by
+from nanorl.run.rereading import reread
 from nanorl.run.saving import Checkpointing, State, diverged
 from nanorl.storage import run_folder
+from nanorl.storage.packed import pack
 from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, brief, say
 from nanorl.support.user_code import name_of
@@ -55,6 +58,11 @@ class Run(Checkpointing):
 
     def steps(self) -> Iterator[int]:
         """The numbers of the steps that are still to take, counted from 1. Each must end with `log`."""
+        if self._optimizers_to_load and not self._is_over():
+            self._load_optimizers(self._optimizers_to_load)
+            self._optimizers_to_load = None
+        self._check_between_steps()
+        self._last_whole_step.remember()
         if self._state.unlogged:  # the run is new, or was stopped in an evaluation
             self.evaluate()
         while not self._is_over():
@@ -66,11 +74,20 @@ class Run(Checkpointing):
             yield step
             if self._state.step != step:
                 raise UserError("each step of the loop must call run.log(batch, updates) once.")
+            self._loop_state = pack(self.state)
+
+    def reread(self, batch: Rollouts, prompts: Sequence[Prompt], model: str = "policy") -> torch.Tensor:  # [rows, time]
+        """Each completion's log-probs after another prompt, under the "policy", the "teacher" or the "reference".
+
+        A prompt is a text or a list of messages. It takes the place of the row's own, and is framed as that was.
+        """
+        return reread(self._plan, self.trainer, batch, prompts, model)
 
     def log(self, batch: Rollouts, updates: list[list[Update]]) -> None:
         """End the step, and record its metrics and rollouts. `updates` is what `trainer.step` returned."""
         row, episodes, chat = self._metrics(batch, updates), self.source.episodes, self._plan.task.rules.chat
         lines = samples.of_training(episodes, row["step"], updates, self.trainer, chat, self.config.save_all_rollouts)
+        self._loop_state = pack(self.state)
         unchanged = self._last_whole_step.unchanged_learners()
         idle_steps = self._state.idle_steps + 1 if unchanged else 0
         self._state = State(
@@ -145,13 +162,19 @@ class Run(Checkpointing):
     def _check_between_steps(self) -> None:
         if self._last_whole_step.is_behind():
             raise UserError("the weights have changed since the last step ended. Call run.log(batch, updates) first.")
+        self._loop_state = pack(self.state)
 
     @contextmanager
     def _begin_and_end(self, config: Config) -> Iterator[None]:
         with ExitStack() as stack:
             plan = make_plan(config, stack)
-            out, checkpoint, start = starting.begin(plan, stack)
+            out, checkpoint, start = starting.begin(resuming.as_saved(plan, stack), stack)
             self._open(plan, models.make_trainer(plan, start), out, checkpoint)
+            if config.resume:
+                is_finished = self._is_over() and not self._state.unlogged
+                parallel.on_first_rank(
+                    lambda: resuming.record_changes(plan, self.folder, self._state.step, is_finished)
+                )
             self._display = Display(plan.config, self._state.step, out, plan.overlap)
 
             wanted_loggers = config.logger if parallel.rank() == 0 else ()
@@ -175,6 +198,8 @@ class Run(Checkpointing):
             )
         models.export(self._plan, self.trainer.policy, start.with_settings(carried_by(record)), self.folder)
         parallel.on_first_rank(lambda: run_folder.add_to_config(self.folder, model_step=self._state.step))
+        learns_from_pairs = self._plan.algorithm.source == "pairs"
+        parallel.on_first_rank(lambda: model_card.write_cards(self.folder, learns_from_pairs, self._plan.overlap))
         parallel.on_first_rank(self._draw)
         self._display.finish(self.out, self._best_step())
 

@@ -14,7 +14,7 @@ from nanorl.data.python_rows import PythonRows
 from nanorl.losses import Algorithm
 from nanorl.run.paths import map_paths, model_paths, paths_in
 from nanorl.run.recipes import read_recipe
-from nanorl.storage.run_folder import FREE_ON_RESUME, kept_copy, saved_config
+from nanorl.storage.run_folder import FREE_ON_RESUME, RECORDED_ON_RESUME, kept_copy, saved_config
 from nanorl.support.console import UserError, brief, flag
 from nanorl.support.settings import as_items, checked_as_flags, declared_settings
 from nanorl.support.user_code import name_of
@@ -76,7 +76,7 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     if "set" in given:
         given = given | {"set": declared_settings(saved["set"], given["set"])}
 
-    fixed = [name for name in given if name not in FREE_ON_RESUME]
+    fixed = [name for name in given if name not in FREE_ON_RESUME + RECORDED_ON_RESUME]
     changed = [name for name in fixed if not _same_but_for_paths(name, given[name], saved[name])]
     if changed:
         was = ", ".join(f"{flag(name)} (the run has {brief(saved[name], 160)})" for name in changed)

@@ -13,9 +13,11 @@ from nanorl.report import curves, logs, page
 from nanorl.run import held_out, identity, models, trainer_state
 from nanorl.run.algorithms import own_parts
 from nanorl.run.config import values_of
+from nanorl.run.own_loop import source_of
 from nanorl.run.plan import Plan
 from nanorl.run.saved_settings import python_objects
 from nanorl.storage import checkpoints, run_folder, upgrade
+from nanorl.storage.packed import pack, unpack
 from nanorl.support import signals
 from nanorl.support.console import TrainingStopped, UserError, in_notebook, note, say, warn
 from nanorl.support.flags import as_flags
@@ -23,7 +25,7 @@ from nanorl.support.flags import as_flags
 
 @dataclass(frozen=True)
 class State:
-    """With the weights and the optimizer, this is all that a run remembers. No random generator has a state."""
+    """Beside the trainer and `run.state`, this is all that a run remembers. No random generator has a state."""
 
     step: int = 0
     cursor: int = 0  # the next place in the stream of problems
@@ -43,11 +45,14 @@ class Checkpointing:
         self.out = out
         self.folder = out.absolute()  # a tool runs in a thread, and may change the current folder at any time
         self.trainer = trainer
-        self.source = replace(plan.source(trainer.hp, plan.config.seed), clock=trainer.clock)
+        self.source = replace(source_of(plan, trainer.hp, plan.config.seed), clock=trainer.clock)
+        self.state: dict[Any, Any] = {}  # whatever the user's loop wants back after a resume
         self._state = State()
         self._saved_step = 0
+        self._optimizers_to_load = checkpoint
         if self.config.resume:
             self._restore(checkpoint)
+        self._loop_state = pack(self.state)  # as of the last whole step
         # The user's own algorithm may fail between two updates, when the weights are those of no whole step.
         self._last_whole_step = trainer_state.LastWholeStep(trainer, may_fail_halfway=bool(own_parts(plan.algorithm)))
         last_logged = self._state.step - 1 if self._state.unlogged else self._state.step
@@ -63,6 +68,8 @@ class Checkpointing:
         # A checkpoint must not outlive its lines in the logs.
         parallel.on_first_rank(lambda: run_folder.flush_logs(self.folder))
         tensors, state = trainer_state.tensors(self.trainer), asdict(self._state) | trainer_state.numbers(self.trainer)
+        packed = {"loop_state": self._loop_state, "own_optimizers": pack(trainer_state.own_optimizers(self.trainer))}
+        tensors |= {name: content if parallel.rank() == 0 else content[:0] for name, content in packed.items()}
         checkpoints.save(self.folder / "checkpoints", self._state.step, tensors, state, self.config.keep_checkpoints)
         self._saved_step = self._state.step
 
@@ -102,12 +109,24 @@ class Checkpointing:
         return unusable
 
     def _load(self, checkpoint: Path) -> None:
-        parallel.gather(lambda: checkpoints.load(checkpoint, trainer_state.tensors(self.trainer)))
+        """All but the optimizers' state, which must wait until the user's loop has added its own optimizers."""
+        parallel.gather(lambda: checkpoints.load(checkpoint, trainer_state.weights(self.trainer)))
+        self.state = self._unpacked(checkpoint, "loop_state")
         saved = upgrade.state(checkpoints.read_state(checkpoint))
         trainer_state.set_numbers(self.trainer, saved)
         self._state = State(**{name: saved[name] for name in asdict(self._state)})
         self._saved_step = self._state.step
         self.source.cursor, self.source.steps = self._state.cursor, self._state.source_steps
+
+    def _load_optimizers(self, checkpoint: Path) -> None:
+        weights, saved = trainer_state.weights(self.trainer), self._unpacked(checkpoint, "own_optimizers")
+        trainer_state.set_own_optimizers(self.trainer, saved)
+        moments = {name: tensor for name, tensor in trainer_state.tensors(self.trainer).items() if name not in weights}
+        parallel.gather(lambda: checkpoints.load(checkpoint, moments))
+
+    def _unpacked(self, checkpoint: Path, name: str) -> dict[Any, Any]:
+        is_there = name in checkpoints.names(checkpoint)
+        return unpack(checkpoints.whole(checkpoint, name), self._plan.device) if is_there else {}
 
     def _best_step(self) -> int | None:
         """That of checkpoints/best, if no evaluation in the log was better."""
@@ -168,7 +187,7 @@ class Checkpointing:
     def _how_to_go_on(self, error: Exception) -> str:
         saved = f"The run is saved as of step {self._saved_step}."
         if isinstance(error, _Diverged):
-            return f"{saved} Resuming would repeat this." if self._saved_step else "No checkpoint was saved."
+            return f"{saved} Resuming unchanged would repeat this." if self._saved_step else "No checkpoint was saved."
         if in_notebook() or python_objects(values_of(self.config)):
             return f"{saved} Go on with the same Config, and out={str(self.out)!r}, resume=True"
         return f"{saved} Go on with {as_flags({'out': self.out, 'resume': True})}"
@@ -180,4 +199,4 @@ class _Diverged(TrainingStopped):
 
 def diverged(role: str, what_happened: str) -> _Diverged:
     learning_rate = "--critic-lr" if role == "critic" else "--lr"
-    return _Diverged(f"the {role}'s {what_happened}. Start again with a lower {learning_rate}.")
+    return _Diverged(f"the {role}'s {what_happened}. Use a lower {learning_rate}.")

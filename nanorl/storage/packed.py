@@ -20,9 +20,10 @@ def pack(value: Any) -> Tensor:
 
     def outline(x: Any) -> Any:
         """For JSON. Whatever is not a number or a text becomes [its kind, its content]."""
-        if isinstance(x, Tensor | np.ndarray) and x.dtype != object:
+        if isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.dtype.kind in "biuf"):
             name = str(len(tensors))
-            tensors[name] = parallel.unsharded(torch.as_tensor(x)).cpu().clone(memory_format=torch.contiguous_format)
+            whole = parallel.unsharded(x) if isinstance(x, Tensor) else torch.from_numpy(x.copy())
+            tensors[name] = whole.cpu().clone(memory_format=torch.contiguous_format)
             return [str(x.device.type) if isinstance(x, Tensor) else "numpy", name]
         if type(x) is dict:
             return ["dict", [[outline(key), outline(item)] for key, item in x.items()]]
@@ -32,7 +33,7 @@ def pack(value: Any) -> Tensor:
             return x.item() if isinstance(x, np.generic) else x
         raise UserError(
             f"a checkpoint cannot hold the {type(x).__name__} {brief(x)}. Keep run.state, and an optimizer's state, "
-            "in tensors, arrays, numbers, text, lists, tuples, sets and plain dicts."
+            "in tensors, numeric arrays, numbers, text, lists, tuples, sets and plain dicts."
         )
 
     text = json.dumps(outline(value))

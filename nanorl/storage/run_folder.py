@@ -31,6 +31,8 @@ FREE_ON_RESUME = (
     *("allow", "encoding"),  # the data's fingerprint shows whether they change anything
     "reward_input",  # a reward that fails for lack of it must be able to go on with it
 )
+# --resume lets these change too. They alter the run's results, so config.json lists each change.
+RECORDED_ON_RESUME = ("lr", "critic_lr", "eval_problems")
 
 
 def is_run(folder: Path) -> bool:
