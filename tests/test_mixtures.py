@@ -252,6 +252,11 @@ def test_sample_py_finds_a_task_by_its_data_and_prompts_as_a_task_did(mixed, rec
     assert "this model had the tasks sums, with-tool, game, exam" in plain.err
 
 
+def test_a_further_run_prompts_each_task_as_its_model_was_prompted_for_it(mixed, tmp_path):
+    out = train(mixed, tmp_path, tasks={"sums": {"data": SUMS[:9]}, "new": {"data": SUMS[9:18]}}, steps=0)
+    assert [lines_of(out, "eval", task)[0]["prompt"].startswith("Add ") for task in ("sums", "new")] == [True, False]
+
+
 def test_evaluate_takes_rows_functions_and_a_policy_and_writes_nothing(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"data": SUMS[:3], "samples": 4, "reward": odd_share, "max_new_tokens": 4}

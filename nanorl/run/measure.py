@@ -16,6 +16,7 @@ from nanorl.run.saved_settings import described
 from nanorl.support.console import UserError, note
 from nanorl.support.settings import Texts, as_items, checked_as_flags
 from nanorl.tasks import catalog
+from nanorl.tools.functions import tool_class
 
 _OF_A_TASK = ("temperature", "max_new_tokens", "max_prompt_tokens", "eval_problems", "tools", "env")
 _NOT_REPEATED = (*PROMPTING, "all_turns", "unsandboxed_python")
@@ -23,12 +24,15 @@ _REPEATED = [field.name for field in fields(TaskSettings) if field.name not in _
 _REPEATED += ["reward", "seed", "max_prompt_tokens", "eval_problems"]
 
 
+def _names_problems(chosen: dict[str, Any]) -> bool:
+    return any(chosen.get(name) for name in ("task", "data", "env")) or bool(tool_class(chosen.get("tools", ())))
+
+
 def fitting_task(model: Inheritance, chosen: dict[str, Any]) -> Inheritance:
     """Of a model that had several tasks, the one that the user means: by its name, or else by its problems."""
     if not model.tasks or chosen.get("task") in model.tasks:
         return model.of_task(chosen.get("task") or "")
-    asks = any(chosen.get(name) for name in ("task", "data", "env"))
-    runs = {name: model.of_task(name).run_settings() for name in model.tasks if asks}
+    runs = {name: model.of_task(name).run_settings() for name in model.tasks if _names_problems(chosen)}
     fitting = [name for name, run in runs.items() if _has_same_source(run, chosen) and _has_same_data(run, chosen)]
     if len(fitting) == 1:
         return model.of_task(fitting[0])
@@ -38,7 +42,7 @@ def fitting_task(model: Inheritance, chosen: dict[str, Any]) -> Inheritance:
 
 def own_problems(model: Inheritance, chosen: dict[str, Any]) -> dict[str, Any]:
     """The task and the data of the model's run, if the user has named one of its tasks, or no problems at all."""
-    if not model.task_name and any(chosen.get(name) for name in ("task", "data", "env")):
+    if not model.task_name and _names_problems(chosen):
         return {}
     if chosen.get("data"):
         return {"task": None if chosen.get("task") == model.task_name else chosen.get("task")}

@@ -191,13 +191,14 @@ def _with_inherited(config: Config) -> Config:
         return config
     recipe = read_recipe(Config, config.recipe, given(config)) if config.recipe else {}
     settled = dict.fromkeys(unused_settings(config.algo)) | catalog.entry(config.task).defaults | recipe | given(config)
-    tables = {}
+    inherited = {}
     for name, table in (config.tasks or {"": {}}).items():
-        inherited = Inheritance.of(config.model).of_task(name).prompting(settled | table)
-        announce(f"the task {name}, from {config.model}" if name else config.model, inherited)
-        tables[name] = table | inherited
-    changes = {"tasks": tables} if config.tasks else tables[""]
-    return replace(config, **changes) if tables != (config.tasks or {"": {}}) else config
+        inherited[name] = Inheritance.of(config.model).of_task(name).prompting(settled | table)
+        announce(f"the task {name}, from {config.model}" if name else config.model, inherited[name])
+    if not any(inherited.values()):
+        return config
+    tables = {name: table | inherited[name] for name, table in settled.get("tasks", {}).items()}
+    return replace(config, **({"tasks": tables} if tables else inherited[""]))
 
 
 def _names_to_open(config: Config) -> dict[str, str]:

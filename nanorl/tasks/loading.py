@@ -206,7 +206,10 @@ def without_held_out(train: list[Problem], held_out: list[Problem]) -> list[Prob
     taken = {wording for problem in held_out if problem is not FROM_A_SEED for wording in wordings(problem)}
     kept = [problem for problem in train if taken.isdisjoint(wordings(problem))] if taken else train
     if train and not kept:
-        raise UserError("other tasks hold out every one of its prompts, so none is left to train on.")
+        raise UserError(
+            "other tasks hold out every one of its prompts, so none is left to train on. "
+            "A task with the weight 0 holds out all its data, unless it has eval_data."
+        )
     return kept
 
 
