@@ -11,7 +11,7 @@ import nanorl
 from nanorl import Episode, Rollouts, UserError
 from nanorl.losses.grpo import GRPO
 from tests.rewards import odd_share
-from tests.support import CPU
+from tests.support import CPU, QUICK, write_rows
 
 ROWS = [{"prompt": "q" * (1 + level), "completion": "a", "level": level} for level in range(10)]
 
@@ -39,6 +39,17 @@ def test_each_row_knows_its_problem_and_each_rewards_own_value(model):
     torch.testing.assert_close(batch.rewards["even_level"], expected, equal_nan=True)
     torch.testing.assert_close(batch.score, batch.rewards["odd_share"] + 0.5 * expected.nan_to_num())
     assert batch.rewards["never"].isnan().all() and (batch.reward_weights["even_level"] == 0.5).all()
+
+
+def test_a_batch_of_a_mixture_names_its_tasks_and_has_the_rewards_of_those_that_it_lacks(model, tmp_path, no_curves):
+    train, held_out = write_rows(tmp_path / "train.jsonl", ROWS[:3]), write_rows(tmp_path / "test.jsonl", ROWS[3:])
+    settings = QUICK | {"model": model, "out": tmp_path / "run", "steps": 0}
+    files = {"data": train, "eval_data": held_out}
+    with nanorl.Run(nanorl.Config(tasks={"odd": files, "short": files | {"reward": "length"}}, **settings)) as run:
+        both, one = (run.source.collect(run.trainer.policy.model, problems) for problems in ([4, 1], [1]))
+    assert both.task.tolist() == ["short"] * 3 + ["odd"] * 3 and both.dataset[4].prompt == "qq"
+    assert both.rewards["length"].isnan().tolist() == [False] * 3 + [True] * 3
+    assert one.rewards["length"].isnan().all() and not one.rewards["odd_share"].isnan().any()
 
 
 def test_rewards_tasks_and_extras_are_cut_and_joined_with_their_rows():

@@ -12,7 +12,7 @@ from tests.released.golden import STOPPED
 from tests.support import metrics, resume, train, weights, write_rows
 
 ROWS = [{"prompt": f"{number}=", "answer": "1"} for number in range(200)]
-ODD_NAME = "a```b\n# <img src=x>.jsonl"
+ODD_NAME = "a```b\r# <img src=x>.jsonl"
 
 
 @pytest.fixture
@@ -75,10 +75,18 @@ def test_a_card_has_the_base_the_data_the_command_and_the_result_but_no_path_or_
 
 
 def test_a_card_names_a_base_on_the_hub_in_its_header(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(model))
+    monkeypatch.setattr("nanorl.pretrained.hub._download", lambda *_: model)
     out = train("someone/base@v2", tmp_path, data=STOPPED / "sums.csv", steps=0)
     assert f"\nbase_model: {json.dumps('someone/base')}\n---\n" in card_of(out / "model")
     assert "--model someone/base@v2" in card_of(out / "model")
+
+
+def test_a_card_has_each_tasks_data_and_result(model, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", ROWS)
+    tasks = {"set": {"data": data, "weight": 2, "system_prompt": "SECRET"}, "sums": {"data": STOPPED / "sums.csv"}}
+    card = card_of(train(model, tmp_path / "run", tasks=tasks, steps=0) / "model")
+    assert "set, with the weight 2: --data rows.jsonl" in card and "tasks/sums/problems: " in card
+    assert "SECRET" not in card and str(tmp_path) not in card
 
 
 def test_a_card_that_the_user_has_edited_stays(finished, capsys):

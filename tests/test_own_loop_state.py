@@ -27,6 +27,7 @@ def config(model, out, **settings):
 def take_step(run):
     batch = run.source.collect(run.trainer.sampling_model())
     run.log(batch, run.trainer.step(batch))
+    run.evaluate()
 
 
 def train_with(optimizer, config):

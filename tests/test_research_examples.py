@@ -22,7 +22,6 @@ from tests.support import (
     assert_identical_runs,
     assert_same_run_up_to_rounding,
     batch_of,
-    flags,
     metrics,
     run,
     torchrun,
@@ -31,7 +30,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 SETTINGS = QUICK | {"data": STOPPED / "sums.csv", "eval_problems": 2, "eval_every": 1, "mini_batches": 1}
-LOOPS = [curriculum, muon, one_step_ahead, self_distillation]
+ON_RANKS = [curriculum, muon, self_distillation]
+LOOPS = [*ON_RANKS, one_step_ahead]
 
 
 def each(examples):
@@ -80,19 +80,17 @@ def test_a_loop_resumes_bit_for_bit(example, model, tmp_path):
 
 
 @pytest.mark.slow
-@each([curriculum, muon, self_distillation])
-def test_a_loop_on_two_ranks_resumes_bit_for_bit_and_equals_one_rank(example, model, tmp_path):
-    script, settings = example.__file__, SETTINGS | {"model": model, "steps": 2}
-    run(*torchrun(2), script, *flags(**settings, out=tmp_path / "whole"))
-    run(*torchrun(2), script, *flags(**settings | {"steps": 1}, out=tmp_path / "parts"))
-    run(*torchrun(2), script, *flags(steps=2, out=tmp_path / "parts", resume=True))
-    assert_identical_runs(tmp_path / "whole", tmp_path / "parts")
-    alone = train(example, model, tmp_path / "alone", steps=2)
-    if example is muon:  # it orthogonalises in bfloat16. A step moves a weight by about 2e-4.
-        differences = [(x - weights(tmp_path / "whole")[name]).abs().mean() for name, x in weights(alone).items()]
-        assert max(differences) < 3e-5
-    else:
-        assert_same_run_up_to_rounding(alone, tmp_path / "whole")
+def test_loops_on_two_ranks_resume_bit_for_bit_and_equal_those_on_one(model, tmp_path):
+    run(*torchrun(2), "-m", "tests.ranks.own_loops", model, tmp_path, timeout=1500)
+    for name in ["Adafactor", *(example.__name__ for example in ON_RANKS)]:
+        assert_identical_runs(tmp_path / name / "whole", tmp_path / name / "parts")
+    for example in ON_RANKS:
+        sharded = tmp_path / example.__name__ / "whole"
+        alone = train(example, model, sharded.with_name("alone"))
+        if example is muon:  # it orthogonalises in bfloat16. Each step moves a weight by about 2e-4.
+            assert max((x - weights(sharded)[name]).abs().mean() for name, x in weights(alone).items()) < 3e-5
+        else:
+            assert_same_run_up_to_rounding(alone, sharded)
 
 
 def test_gdpos_advantages_by_hand():
@@ -160,9 +158,9 @@ def test_one_step_ahead_samples_with_the_weights_of_the_step_before_and_corrects
     torch.testing.assert_close(batch.sampler_logp, then, atol=1e-4, rtol=0)
     correction = (now - then).exp().clamp(max=2)
     torch.testing.assert_close(sampler_correction(batch, nanorl.Hyperparameters()), correction, atol=1e-3, rtol=0)
-    assert update.loss == pytest.approx(-(batch.weight * correction * batch.advantage).sum(), abs=1e-4)
+    assert update.loss == pytest.approx(-(batch.weight * correction * batch.advantage).sum().item(), abs=1e-4)
     assert (correction - 1).abs().max() > 0.1
-    assert metrics(tmp_path)[-1]["reward"] == pytest.approx(batch.score.mean())  # and not the next batch's
+    assert metrics(tmp_path)[-1]["reward"] == pytest.approx(batch.score.mean().item())  # and not the next batch's
 
 
 def test_one_step_ahead_scores_the_next_batch_while_the_trainer_learns(model, tmp_path, monkeypatch):

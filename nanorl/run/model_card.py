@@ -10,15 +10,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from nanorl.data.settings import each_task
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.storage import run_folder
-from nanorl.support.console import flag, warn
+from nanorl.support.console import warn
 from nanorl.support.files import digest, replacing
 from nanorl.support.flags import as_flags
 
 _FREE_TEXT = ("system_prompt", "prompt_template", "chat_arg")  # nanorl.json has these
-_OF_DATA = ("task", "data", "eval_data", "env")
-_RESULTS = r"eval/(tasks/.+/)?(problems|accuracy|reward|loss|teacher_kl)"
+_RESULTS = r"eval/(tasks/(?P<task>[^/]+)/.*)?(problems|accuracy|reward|loss|teacher_kl)"
 
 
 def write_cards(run: Path, learns_from_pairs: bool, overlap: int) -> None:
@@ -39,57 +39,60 @@ def _signed(card: str) -> str:
 
 def _card(run: Path, library: str, learns_from_pairs: bool, overlap: int) -> str:
     record = run_folder.saved_config(run)
-    changes = record.get("changes", [])
-    first = record["settings"] | {change["setting"]: change["from"] for change in reversed(changes)}
-    settings = {name: _public(name, value) for name, value in first.items() if name != "out"}
-    header = {"library_name": library, "tags": ["nanorl"]}
-    if settings["model"] and settings["model"] == first["model"]:  # it is not a path, but a name on the hub
-        header["base_model"] = settings["model"].partition("@")[0]
-
-    tasks = {f"{name}: ": table for name, table in settings.get("tasks", {}).items()} or {"": settings}
-    data = [name + as_flags({key: table.get(key) for key in _OF_DATA}) for name, table in tasks.items()]
-    given = {name: settings[name] for name in record["given"] or settings if name in settings}
-    command = ["nanorl train " + as_flags({name: value for name, value in given.items() if name != "tasks"})]
-    command += [f"# after step {c['after_step']}: --resume {flag(c['setting'])} {c['to']}" for c in changes]
-    script = Path(sys.argv[0]).name
-    if script.endswith(".py") and script not in ("train.py", "__main__.py"):
-        command.append(f"# run by the script {script}, which may have a loop of its own")
-
-    evaluations = [row for row in run_folder.read_log(run / "metrics.jsonl") if "eval/problems" in row]
-    is_accuracy_paid = learns_from_pairs or check_is_a_reward(first["reward"])
-    results = []
-    for row in {row["step"]: row for row in evaluations[:1] + evaluations[-1:]}.values():
-        results.append(f"step {row['step']}")
-        for name, value in row.items():
-            if re.fullmatch(_RESULTS, name) and value is not None:
-                remark = "" if is_accuracy_paid or name != "eval/accuracy" else f", by the {NOT_A_REWARD}"
-                results.append(f"  {name.removeprefix('eval/')}: {value:.6g}{uncertainty(row, name)}{remark}")
-    if overlap:
-        results.append(f"{overlap:,} of these problems are also in the training data.")
-
+    at_first = record["settings"] | {change["setting"]: change["from"] for change in record.get("changes", [])[::-1]}
+    settings = {name: _public(name, value) for name, value in at_first.items()}
+    header = f'library_name: {library}\ntags: ["nanorl"]'
+    if settings["model"] and settings["model"] == at_first["model"]:  # it is not a path, but a name on the hub
+        header += f"\nbase_model: {json.dumps(settings['model'].partition('@')[0])}"
+    data = []
+    for name, task in each_task(settings).items():
+        flags = as_flags({key: task[key] for key in ("task", "data", "eval_data", "env", "reward")})
+        data.append(f"{name}, with the weight {task.get('weight', 1):g}: {flags}" if name else flags)
     sections = {
         "Base model": [settings["model"] or "nanorl's tiny model"],
         "Data": data,
-        "Command": command,
-        "Held-out result": results,
+        "Command": _command(record, settings),
+        "Held-out result": _results(run, at_first, learns_from_pairs),
     }
-    return "\n".join(
-        [
-            "---",
-            *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
-            "---\n\n# A model trained with nanorl\n",
-            f"nanorl {record['versions']['nanorl']} trained it for {record['model_step']:,} steps. Below, files are "
-            "named without their folders, and `...` stands for text. `nanorl.json` says how to prompt the model.\n",
-            *(f"## {title}\n\n{_code_block(lines)}\n" for title, lines in sections.items()),
-        ]
-    )
+    if overlap:
+        sections["Held-out result"].append(f"{overlap:,} of these problems are also in the training data.")
+    return (
+        f"---\n{header}\n---\n\n# A model trained with nanorl\n\n"
+        f"nanorl {record['versions']['nanorl']} trained it up to step {record['model_step']:,}. Below, files are named "
+        "without their folders, and `...` stands for text. `nanorl.json` says how to prompt the model.\n"
+    ) + "".join(f"\n## {title}\n\n{_code_block(lines)}\n" for title, lines in sections.items())
+
+
+def _command(record: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    given = [name for name in record["given"] or settings if name not in ("out", "tasks")]
+    lines = ["nanorl train " + as_flags({name: settings[name] for name in given})]
+    for change in record.get("changes", []):
+        lines.append(f"# after step {change['after_step']}: --resume {as_flags({change['setting']: change['to']})}")
+    script = Path(sys.argv[0]).name
+    if script.endswith(".py") and script not in ("train.py", "__main__.py"):
+        lines.append(f"# run by the script {script}, which may have a loop of its own")
+    return lines
+
+
+def _results(run: Path, settings: dict[str, Any], learns_from_pairs: bool) -> list[str]:
+    """Of the first evaluation, and of the last."""
+    rows = [row for row in run_folder.read_log(run / "metrics.jsonl") if "eval/problems" in row]
+    tasks, lines = each_task(settings), []
+    for row in rows[:1] + rows[1:][-1:]:
+        lines.append(f"step {row['step']}")
+        for name, value in row.items():
+            if (match := re.fullmatch(_RESULTS, name)) and value is not None:
+                line = f"  {name.removeprefix('eval/')}: {value:.6g}{uncertainty(row, name)}"
+                is_paid = learns_from_pairs or check_is_a_reward(tasks.get(match["task"], settings)["reward"])
+                lines.append(f"{line}, by the {NOT_A_REWARD}" if name.endswith("/accuracy") and not is_paid else line)
+    return lines
 
 
 def _public(name: str, value: Any) -> Any:
+    if name == "tasks":
+        return {task: {key: _public(key, item) for key, item in table.items()} for task, table in value.items()}
     if name == "set":
         return {key: "..." if isinstance(item, str) else item for key, item in value.items()}
-    if isinstance(value, dict):
-        return {key: _public(key, item) for key, item in value.items()}
     if isinstance(value, list):
         return tuple(_public(name, item) for item in value)
     if not isinstance(value, str):

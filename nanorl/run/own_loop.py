@@ -21,6 +21,7 @@ from nanorl.pretrained import Pretrained
 from nanorl.run import tiny
 from nanorl.run.algorithms import load_algorithm, unused_settings
 from nanorl.run.assembly import Assembly, assemble, load_work
+from nanorl.run.plan import Plan
 from nanorl.run.policy import Policy
 from nanorl.run.prompting import announce, prompting_in
 from nanorl.support.console import UserError
@@ -112,7 +113,7 @@ def make_source(
     return source_of(assembly, hp, seed)
 
 
-def source_of(assembly: Assembly, hp: Hyperparameters, seed: int) -> Source:
+def source_of(assembly: Assembly | Plan, hp: Hyperparameters, seed: int) -> Source:
     """With what a user's loop or algorithm may want to know of the data."""
     names = [reward.name for reward in assembly.task.rewards.functions]
     return replace(assembly.source(hp, seed), dataset=assembly.task.problems, reward_names=names)

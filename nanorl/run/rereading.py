@@ -55,5 +55,6 @@ def _encoded(plan: Plan, index: int, prompt: Prompt) -> list[int]:
     checked = text_or_messages(prompt, "a prompt for reread") if isinstance(prompt, list) else prompt
     if not isinstance(checked, str | list):
         raise UserError(f"a prompt for reread is a text or a list of messages, not {brief(prompt)}.")
-    problem = plan.task.rows[index].problem
-    return problem.own_chat(plan.task.rules.chat).encode_prompt(problem.after_history(checked))
+    task, row = plan.task.locate(index)
+    problem = task.rows[row].problem
+    return problem.own_chat(task.rules.chat).encode_prompt(problem.after_history(checked))
