@@ -5,7 +5,7 @@ A group is consecutive rows with the same prompt.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nanorl.support.console import UserError
-from nanorl.support.tensors import by_name, cells, cut, flat, join, one_per_row, spread
+from nanorl.support.tensors import by_name, cells, cut, flat, join, one_per_row, shared, spread
 
 MAX_REWARD = 1e15  # the squares of larger ones may overflow float32, as in a standard deviation
 
@@ -132,7 +132,7 @@ class Rollouts:
             acted=acted,
             sampler_logp=sampler_logp.masked_fill(acted & ~has_logp, math.nan),
             sampler_entropy=spread([e.entropy for e in episodes], acted, dtype) if has_entropy else None,
-            temperature=_shared(e.temperature for e in episodes),
+            temperature=shared(e.temperature for e in episodes),
             old_logp=sampler_logp,
             prompt_length=prompt_length,
             length=length,
@@ -154,7 +154,7 @@ class Rollouts:
         """The rows of all the batches, in order."""
         tokens = [batch.tokens for batch in batches]
         joined = {name: join([getattr(batch, name) for batch in batches], tokens) for name in batches[0]._per_row()}
-        return replace(batches[0], temperature=_shared(batch.temperature for batch in batches), **joined)
+        return replace(batches[0], temperature=shared(batch.temperature for batch in batches), **joined)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -251,8 +251,3 @@ def _known(recorded: Tensor | None, name: str, need: str) -> Tensor:
             "with dataclasses.replace. `keep` can never read what the trainer records."
         )
     return recorded
-
-
-def _shared(values: Iterable[float | None]) -> float | None:
-    distinct = set(values)
-    return distinct.pop() if len(distinct) == 1 else None

@@ -187,6 +187,6 @@ def test_muon_orthogonalises_the_blocks_matrices_and_leaves_the_rest_to_adamw(mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["curriculum", "one_step_ahead"])
+@pytest.mark.parametrize("name", ["curriculum_gain", "async_speed"])
 def test_a_benchmark_prints_its_table(name):
     assert run(sys.executable, ROOT / "benchmarks" / f"{name}.py", "--small").stdout.count("\n| ") >= 2

@@ -66,6 +66,12 @@ def _unknown(example: Tensor, rows: int) -> Tensor:
     return torch.full((rows, *example.shape[1:]), math.nan, device=example.device)
 
 
+def shared(values: Iterable[float | None]) -> float | None:
+    """The value that they all have, if there is one."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
 def one_per_row(name: str, value: Any, tokens: Tensor) -> Tensor:
     """A user's tensor, on the batch's device. Its gradient is dropped, since micro-batches could not share it."""
     if not isinstance(value, Tensor) or value.shape[:1] != tokens.shape[:1]:

@@ -1,4 +1,4 @@
-"""examples/one_step_ahead.py against the plain loop, with a slow reward: `python benchmarks/one_step_ahead.py`.
+"""examples/one_step_ahead.py against the plain loop, with a slow reward: `python benchmarks/async_speed.py`.
 
 The tiny model learns addition. For each batch, the reward waits as long as the trainer needs to learn from one. That
 time is measured first, in a short run without a wait. Run nothing else on the machine.

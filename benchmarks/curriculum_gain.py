@@ -1,4 +1,4 @@
-"""examples/curriculum.py against plain GRPO, at an equal number of sampled tokens: `python benchmarks/curriculum.py`.
+"""examples/curriculum.py against plain GRPO, at equal sampled tokens: `python benchmarks/curriculum_gain.py`.
 
 The tiny model sorts words of 4 to 16 letters. After its warm-up it mostly passes the short ones, and fails the long
 ones. Both sides of a seed start from the same warmed-up model, and no held-out answer is ever trained on.
