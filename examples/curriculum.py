@@ -3,7 +3,7 @@
 A group teaches nothing if all its answers are right, or all are wrong. At the pass rate p the reward's variance is
 p (1 - p), so we draw problems in proportion to that. It can only help once a problem comes round a second time.
 
-python examples/curriculum.py --task sorting
+python examples/curriculum.py
 """
 
 from random import Random
