@@ -306,7 +306,10 @@ def test_the_report_has_a_summary_and_a_curve_for_each_task(mixed, capsys):
     assert main(["report", str(mixed)]) == 0
     assert "Task exam\n  eval/reward" in capsys.readouterr().out
     panels = curves.panels_of([logs.read(mixed)])
-    assert list(panels["game: reward"]) == ["tasks/game/reward", "eval/tasks/game/reward"] and "exam: reward" in panels
+    assert (
+        list(panels["task game: reward"]) == ["tasks/game/reward", "eval/tasks/game/reward"]
+        and "task exam: reward" in panels
+    )
 
 
 @pytest.mark.integration

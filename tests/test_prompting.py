@@ -151,7 +151,7 @@ def test_a_task_brings_its_measure_even_to_a_model_that_has_another(project, tmp
     def report(model, task, groups, count, sampling, *rest):
         raise TrainingStopped(f"{len(groups)} at {sampling.temperature}, {sampling.max_new_tokens} tokens")
 
-    monkeypatch.setattr(sample_command, "play_and_score", report)
+    monkeypatch.setattr("nanorl.run.evaluate.play_and_score", report)
     for model in ("base", "run"):
         config = sample_command.SampleConfig(
             model=str(project / model), task="word-problems", out=str(tmp_path / model)

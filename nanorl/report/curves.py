@@ -117,7 +117,7 @@ def _panel_of_task(task: str, logs: Sequence[Log], shown: dict[str, dict[str, st
     for name in (metric.removeprefix("eval/") for parts in shown.values() for metric in parts):
         parts = {f"tasks/{task}/{name}": "training", f"eval/tasks/{task}/{name}": "evaluation"}
         if drawn := {metric: label for metric, label in parts.items() if any(log.values(metric) for log in logs)}:
-            return {f"{task}: {name}": drawn}
+            return {f"task {task}: {name}": drawn}
     return {}
 
 

@@ -5,6 +5,7 @@ import linecache
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -153,7 +154,9 @@ def _warm_up(plan: Plan, start: Path) -> None:
 def _warm_up_examples(config: Config, task: TextTask) -> list[list[Episode]]:
     entry = catalog.entry(config.task)
     if entry.warm_up:
-        return entry.warm_up(task.rules.chat)
-    if config.env:  # nobody has shown how to play it
-        return []
-    return tiny.demonstrations(task.problems, task.rules.chat, task.rules.toolbox)
+        examples = entry.warm_up(task.rules.chat)
+    elif config.env:  # nobody has shown how to play it
+        examples = []
+    else:
+        examples = tiny.demonstrations(task.problems, task.rules.chat, task.rules.toolbox)
+    return [[replace(episode, log={"task": task.name}) for episode in group] for group in examples]
