@@ -14,7 +14,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from scipy import stats
+from scipy import stats  # type: ignore[import-untyped]
 
 import nanorl
 

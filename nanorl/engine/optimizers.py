@@ -47,7 +47,7 @@ class Optimizers:
 
     def moments(self) -> dict[str, Tensor]:
         """The state that has a number for each number of a weight. It is large, and is sharded like the weight."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for optimizer in (self.adamw, *self.own):
             for weight in _weights(optimizer):
                 state = optimizer.state.get(weight, {})

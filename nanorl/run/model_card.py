@@ -82,9 +82,10 @@ def _results(run: Path, settings: dict[str, Any], learns_from_pairs: bool) -> li
         lines.append(f"step {row['step']}")
         for name, value in row.items():
             if (match := re.fullmatch(_RESULTS, name)) and value is not None:
-                line = f"  {name.removeprefix('eval/')}: {value:.6g}{uncertainty(row, name)}"
+                is_share = name.endswith("/accuracy")
+                line = f"  {name.removeprefix('eval/')}: {value:{'.1%' if is_share else '.6g'}}{uncertainty(row, name)}"
                 is_paid = learns_from_pairs or check_is_a_reward(tasks.get(match["task"], settings)["reward"])
-                lines.append(f"{line}, by the {NOT_A_REWARD}" if name.endswith("/accuracy") and not is_paid else line)
+                lines.append(f"{line}, by the {NOT_A_REWARD}" if is_share and not is_paid else line)
     return lines
 
 

@@ -82,7 +82,7 @@ def one_per_row(name: str, value: Any, tokens: Tensor) -> Tensor:
 
 def indices(name: str, value: Any, count: int) -> list[int]:
     """A user's choice among `count` things, from a list, a range, an array or a tensor."""
-    items = list(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) else []
+    items = list(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0 else []
     chosen = [item.tolist() if hasattr(item, "tolist") else item for item in items]
     for item in chosen or [[]]:
         if type(item) is not int or not 0 <= item < count:
