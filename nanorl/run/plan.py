@@ -197,7 +197,7 @@ def _with_inherited(config: Config) -> Config:
         announce(f"the task {name}, from {config.model}" if name else config.model, inherited[name])
     if not any(inherited.values()):
         return config
-    tables = {name: table | inherited[name] for name, table in settled.get("tasks", {}).items()}
+    tables = {name: table | inherited[name] for name, table in (settled.get("tasks") or {}).items()}
     return replace(config, **({"tasks": tables} if tables else inherited[""]))
 
 
