@@ -28,7 +28,7 @@ SETTINGS: dict[str, Any] = {  # the tiny model's defaults
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--small", action="store_true", help="only check that the script works")
     options = parser.parse_args()
     steps, accuracy = (2, 0.0) if options.small else (options.steps, 0.2)
