@@ -65,7 +65,7 @@ def test_a_run_folder_holds_what_the_contract_says(model, tmp_path):
     out = nanorl.train(Config(**QUICK | {"steps": 5}, model=model, out=tmp_path / "run", eval_every=2))
     names = {"config.json", "metrics.jsonl", "samples.jsonl", "curves.png", "report.html", "checkpoints", "model"}
     assert {path.name for path in out.iterdir()} - {".lock"} == names
-    assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".html", ".safetensors", ""}
+    assert {p.suffix for p in out.rglob("*.*")} <= {".json", ".jsonl", ".png", ".html", ".md", ".safetensors", ""}
     config = read_json(out / "config.json")
     assert (config["format_version"], config["settings"]["steps"]) == (1, 5) and "torch" in config["versions"]
     rows = nanorl.read_metrics(out)
