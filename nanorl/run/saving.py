@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -69,7 +70,9 @@ class Checkpointing:
         parallel.on_first_rank(lambda: run_folder.flush_logs(self.folder))
         tensors, state = trainer_state.tensors(self.trainer), asdict(self._state) | trainer_state.numbers(self.trainer)
         packed = {"loop_state": self._loop_state, "own_optimizers": pack(trainer_state.own_optimizers(self.trainer))}
-        tensors |= {name: content if parallel.rank() == 0 else content[:0] for name, content in packed.items()}
+        for name, content in packed.items():
+            if not parallel.on_first_rank(partial(content.equal, pack({}))):  # most loops have neither
+                tensors[name] = content if parallel.rank() == 0 else content[:0]
         checkpoints.save(self.folder / "checkpoints", self._state.step, tensors, state, self.config.keep_checkpoints)
         self._saved_step = self._state.step
 
