@@ -75,4 +75,4 @@ class Row:
         self.action, self.turn_ended = [], False
 
     def tokens_left(self, sampling: Sampling) -> int:
-        return sampling.max_new_tokens - len(self.episode.completion)
+        return min(sampling.max_new_tokens, self.env.max_new_tokens) - len(self.episode.completion)

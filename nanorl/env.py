@@ -26,6 +26,7 @@ class Env:
     """Every episode has an instance of its own."""
 
     slow = False  # `step` may take a while, so it runs in a thread while other episodes go on
+    max_new_tokens = 2**31  # its own limit on the completion, which counts if it is below the sampler's
 
     def reset(self) -> list[int]:
         """Start the episode, and return its prompt."""

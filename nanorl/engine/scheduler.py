@@ -42,7 +42,7 @@ def is_needed(model: Transformer, rows: list[Row], sampling: Sampling) -> bool:
 
 def play(model: Transformer, rows: list[Row], sampling: Sampling) -> None:
     if isinstance(model.position_embedding, PositionEmbedding):  # in a CUDA graph, it cannot check for itself
-        model.position_embedding.must_hold(max(len(row.episode.prompt) for row in rows) + sampling.max_new_tokens - 1)
+        model.position_embedding.must_hold(max(len(row.episode.prompt) + row.tokens_left(sampling) for row in rows) - 1)
     starts = [tuple(row.episode.prompt[:-1]) for row in rows]  # each row decodes its prompt's last token itself
     is_cpu = model.norm.weight.is_cpu
     leaves = prefixes.tree(starts, prefixes.TOKENS_OF_A_PASS if is_cpu else prefixes.TOKENS_OF_A_GPU_PASS)

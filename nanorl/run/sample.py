@@ -6,41 +6,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanorl.collect import play_and_score
-from nanorl.data.problems import FROM_A_SEED, Problem, Split
-from nanorl.data.python_rows import Data, path_or_rows
+from nanorl.data.problems import Problem, Split
 from nanorl.data.reader import restyled
-from nanorl.drawing import Sampling
 from nanorl.model import Transformer
-from nanorl.pretrained import Chat, open_model
+from nanorl.pretrained import Chat
 from nanorl.report.headline import NOT_A_REWARD, check_is_a_reward, uncertainty
 from nanorl.report.samples import sample_rows
 from nanorl.rollouts import Episode
 from nanorl.run import hardware
-from nanorl.run.assembly import Assembly, Work, assemble, load_work
+from nanorl.run.assembly import Assembly, load_work
 from nanorl.run.conversation import Conversation
 from nanorl.run.display import describe, describe_size, turn_by_turn
-from nanorl.run.hardware import Dtype
-from nanorl.run.measure import default_measure, run_on_like_problems
-from nanorl.run.policy import GenerateSettings, answers
-from nanorl.run.prompting import PROMPTING, Inheritance, announce
+from nanorl.run.evaluate import EvaluateSettings, load_and_assemble, measure, prepare
+from nanorl.run.measure import fitting_task
+from nanorl.run.policy import answers
+from nanorl.run.prompting import Inheritance, announce
 from nanorl.storage import run_folder
-from nanorl.support.clock import Clock
 from nanorl.support.console import TrainingStopped, UserError, note, printable, say
-from nanorl.support.given import RemembersGiven, given
-from nanorl.support.settings import checked_as_flags, defaults_of, path_text, setting
-from nanorl.tasks import catalog
-from nanorl.tasks.evaluation import summarise
-from nanorl.tasks.loading import load_split, some_of
-from nanorl.tasks.rewards import reward_specs
+from nanorl.support.given import given
+from nanorl.support.settings import path_text, setting
 from nanorl.tools.functions import tool_class
 
-_ANNOUNCED = (*PROMPTING, "temperature", "max_new_tokens", "samples", "seed", "reward", "env")
-_SEEDS, _SHOWN = 100, 3  # without --eval-problems: an environment's problems, and the episodes that are printed
+_SHOWN = 3  # the episodes of a game that are printed, without --eval-problems
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleConfig(GenerateSettings, RemembersGiven):
+class SampleConfig(EvaluateSettings):
     """Continue a prompt, or with --task, --data or --env, evaluate a model."""
 
     prompt: str | None = setting(None, "the text to answer")
@@ -51,27 +42,18 @@ class SampleConfig(GenerateSettings, RemembersGiven):
         path_text,
     )
     json: bool = setting(False, "print JSON: an object for each completion, or one for an evaluation")
-    task: str | None = setting(None, f"evaluate on the held-out problems of {', '.join(catalog.TASKS)}", path_text)
-    data: Data | None = setting(None, "evaluate on this file's rows, or this folder's test.*; repeatable", path_or_rows)
     out: str | None = setting(
         None, "the file for an evaluation's completions; without it, a fresh one under runs/", path_text
     )
-    reward: tuple[str, ...] = setting(
-        (), "as in training; repeatable. With a prompt, the best of --samples is shown", reward_specs
-    )
-    eval_problems: int | None = setting(None, "evaluate on at most this many distinct problems", least=1)
-    max_prompt_tokens: int | None = setting(
-        None, "longer problems are skipped; without it, those that cannot fit", least=1
-    )
-    dtype: Dtype = setting("auto", "of the weights")
-    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps; auto is cuda or cpu")
 
 
 def sample(config: SampleConfig) -> None:
     if not config.model:
         raise UserError("give --model: a hub name, a model folder or a run folder.")
     has_prompt = config.prompt is not None or config.chat
-    has_problems = config.task or config.data or config.env or (not has_prompt and tool_class(config.tools))
+    names_a_prompting = has_prompt and config.task and config.task in Inheritance.of(config.model).tasks
+    task = None if names_a_prompting else config.task
+    has_problems = task or config.data or config.env or (not has_prompt and tool_class(config.tools))
     if has_prompt == bool(has_problems):
         raise UserError("give either a prompt to continue or --chat, or --task, --data or --env to evaluate on.")
     with hardware.out_of_memory_says("Lower --sampler-rows or --max-new-tokens, or try --dtype bfloat16."):
@@ -81,31 +63,15 @@ def sample(config: SampleConfig) -> None:
             _evaluate(config, config.model)
 
 
-def _load(
-    config: SampleConfig, name: str, work: Work, sampling: Sampling, max_prompt_tokens: float | None
-) -> tuple[Transformer, Assembly]:
-    pretrained = open_model(name)
-    assembly = assemble(
-        work,
-        pretrained,
-        hardware.choose_device(config.device, pretrained.arch),
-        sampling,
-        dtype=config.dtype,
-        max_prompt_tokens=max_prompt_tokens,
-        sampler_rows=config.sampler_rows,
-    )
-    return pretrained.load(assembly.dtype, assembly.device), assembly
-
-
 def _continue(config: SampleConfig, name: str) -> None:
-    inherited = Inheritance.of(name).prompting(given(config), columns={"prompt"})
+    inherited = fitting_task(Inheritance.of(name), given(config)).prompting(given(config), columns={"prompt"})
     announce(name, inherited)
     config = replace(config, **inherited)
     # Python passes on the bytes that the locale could not decode as lone surrogates.
     text = (config.prompt or "").encode(errors="surrogateescape").decode(errors="replace")
     problem = restyled(Problem("?" if config.chat else text), config)  # a stand-in shows mistakes before anyone types
     work = load_work(config, Split([problem], []), config.reward or None)
-    model, assembly = _load(config, name, work, config.sampling(), max_prompt_tokens=None)
+    model, assembly = load_and_assemble(config, name, work, config.sampling(), max_prompt_tokens=None)
     if config.chat:
         Conversation(assembly, config, lambda turn, seed: _answer(model, turn, replace(config, seed=seed))).hold(text)
     else:
@@ -161,26 +127,11 @@ class _Streamer:
 
 
 def _evaluate(config: SampleConfig, name: str) -> None:
-    chosen, usual, inheritance = given(config), defaults_of(SampleConfig), Inheritance.of(name)
-    run = run_on_like_problems(inheritance, chosen)
-    defaults = checked_as_flags(SampleConfig, default_measure(inheritance, run, chosen))
-    announce(name, {key: value for key, value in defaults.items() if key in _ANNOUNCED and value != usual[key]})
-    config = replace(config, **defaults)
-    catalog.check_has_reward(config.task, bool(config.reward))
-    was_split = bool(run and config.data and not run["eval_data"]) and "eval_problems" not in chosen
-    if was_split:
-        note(
-            "the run trained on this data, so only its held-out rows count. To mix in the others, give --eval-problems."
-        )
-    problems = load_split(config.task, config.data, None, config, hold_out=was_split).held_out
-    count = config.eval_problems or (_SEEDS if problems == [FROM_A_SEED] else len(problems))
-    problems = some_of(problems, count, with_copies="eval_problems" in chosen)  # a run counts rows
-    work = load_work(config, Split(problems, []), config.reward)
-    model, assembly = _load(config, name, work, config.sampling(256), config.max_prompt_tokens or math.inf)
-    out, task = _claim(config.out), assembly.task
-    episodes = play_and_score(model, task, task.groups(config.seed), config.samples, assembly.sampling, 0, Clock())
-    task.charge_cut_off(episodes)
-    _print_figures(config, episodes, show_all="eval_problems" in chosen)
+    show_all = "eval_problems" in given(config)
+    model, assembly, config = prepare(name, config)
+    out = _claim(config.out)
+    figures, episodes = measure(model, assembly, config)
+    _print_figures(config, figures, episodes, show_all)
     try:
         run_folder.append(out, sample_rows(episodes, 0, "eval"))
     except OSError as error:
@@ -188,8 +139,7 @@ def _evaluate(config: SampleConfig, name: str) -> None:
     note(f"the completions are in {out}")
 
 
-def _print_figures(config: SampleConfig, episodes: list[Episode], show_all: bool) -> None:
-    figures = summarise(episodes)
+def _print_figures(config: SampleConfig, figures: dict[str, float], episodes: list[Episode], show_all: bool) -> None:
     by_check = check_is_a_reward(config.reward)
     if config.json:
         if "accuracy" in figures and not by_check:
@@ -200,6 +150,8 @@ def _print_figures(config: SampleConfig, episodes: list[Episode], show_all: bool
         for episode in episodes if show_all else episodes[:_SHOWN]:
             print(turn_by_turn(episode) + "\n")
     say(f"{describe_size(episodes)}: {describe(figures, by_check=by_check)}")
+    for name in dict.fromkeys(episode.log["task"] for episode in episodes if "task" in episode.log):
+        say(f"  {name}: {describe(figures, f'tasks/{name}/', by_check)}")
     if not by_check:
         _print_at_k(figures, "best", ".3f")
     for kind in ("pass", "maj", "worst"):

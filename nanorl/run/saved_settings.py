@@ -14,6 +14,7 @@ from nanorl.data.python_rows import PythonRows
 from nanorl.losses import Algorithm
 from nanorl.run.paths import map_paths, model_paths, paths_in
 from nanorl.run.recipes import read_recipe
+from nanorl.run.task_tables import Tables
 from nanorl.storage.run_folder import FREE_ON_RESUME, RECORDED_ON_RESUME, kept_copy, saved_config
 from nanorl.support.console import UserError, brief, flag
 from nanorl.support.settings import as_items, checked_as_flags, declared_settings
@@ -31,6 +32,8 @@ def described(value: Any) -> Any:
         return f"<Algorithm {zlib.crc32(ascii(outline).encode()):08x} from Python>"
     if callable(value):
         return f"<function {name_of(value)} from Python>"
+    if isinstance(value, dict):
+        return {name: described(item) for name, item in value.items()}
     if not isinstance(value, tuple):
         return value
     if len(value) == 2 and isinstance(value[1], float):  # a reward function with its weight
@@ -45,8 +48,22 @@ def python_objects(values: dict[str, Any]) -> list[str]:
 
 def _same_but_for_paths(name: str, value: Any, saved: Any) -> bool:
     """On a resume a path may change. resuming.py checks that the content has not."""
+    if name == "tasks":
+        return not _changes_in_tasks(value, saved)
     ours, theirs = (as_items(map_paths(name, each, lambda _: "<path>")) for each in (described(value), saved))
     return ours == theirs
+
+
+def _changes_in_tasks(tables: Tables, saved: Tables) -> list[str]:
+    """A setting that a table leaves out keeps its saved value."""
+    if tables.keys() != saved.keys():
+        return [f"the tasks (the run has {', '.join(saved) or 'no tables of tasks'})"]
+    return [
+        f"{name} of the task {task} (the run has {brief(saved[task].get(name), 160)})"
+        for task, table in tables.items()
+        for name, value in table.items()
+        if name not in FREE_ON_RESUME and not _same_but_for_paths(name, value, saved[task].get(name))
+    ]
 
 
 def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -73,6 +90,9 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
     kept = [path for role, path in model_paths(saved).items() if kept_copy(Path(given["out"]), role).is_dir()]
     if kept:  # the original may be gone, and then its path has not been completed
         given = given | {name: saved[name] for name in given if _is_same_in_full(given[name], saved[name])}
+    tables = saved["tasks"]
+    if "tasks" in given and (changes := _changes_in_tasks(given["tasks"], tables)):
+        raise UserError(f"--resume cannot change {', '.join(changes)}. Start a new run from this one's model.")
     if "set" in given:
         given = given | {"set": declared_settings(saved["set"], given["set"])}
 
@@ -88,7 +108,8 @@ def resumed(settings: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[
             if name not in chosen and _same_but_for_paths(name, value, saved[name]):
                 saved[name] = value
     _check_paths_exist({name: value for name, value in saved.items() if name not in given}, kept)
-    return saved | given, chosen
+    values = saved | given
+    return values | {"tasks": {task: table | values["tasks"][task] for task, table in tables.items()}}, chosen
 
 
 def _is_same_in_full(value: Any, saved: Any) -> bool:

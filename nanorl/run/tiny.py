@@ -5,6 +5,7 @@ five, long before it has mastered the task, and leaves the rest to RL.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -111,14 +112,20 @@ def warm_up(
     learner = Learner(blank.arch, weights.__getitem__, cpu, lr=6e-3, weight_decay=0.5, betas=(0.9, 0.99))
     trainer = Trainer(SFT, Hyperparameters(micro_batch_tokens=16384), learner)
     steps, tokens, reached = 0, 0, 0.0
+    by_task = {group[0].log.get("task", ""): 0.0 for group in examples}  # the accuracy of each, if there are several
     while examples and accuracy and (tokens < _WARM_UP_TOKENS if fixed_steps is None else steps < fixed_steps):
         places = range(steps * _WARM_UP_ROWS, (steps + 1) * _WARM_UP_ROWS)
         batch = Rollouts.of(numbered(stream(examples, f"{seed}/warm-up", places), places), cpu)
+        if fixed_steps is None:  # a task that is far enough waits for the others. Rows without a score are not trained.
+            waits = torch.tensor([by_task[task] >= accuracy for task in batch.task], device=cpu)
+            batch = replace(batch, score=batch.score.masked_fill(waits, torch.nan))
         ramp_down = 3 * (1 - steps / fixed_steps) if fixed_steps else 1.0
         learner.lr = learner.peak_lr * min(1.0, (steps + 1) / 100, ramp_down)
         [[update]] = trainer.step(batch)
         # The chance of sampling a demonstration exactly is the accuracy, and costs nothing to read off.
-        reached = float(update.logp.sum(-1).exp().mean())
+        chances = update.logp.sum(-1).exp()  # [rows]
+        by_task |= {task: float(chances[update.batch.task == task].mean()) for task in set(batch.task)}
+        reached = min(by_task.values())
         if reached >= accuracy and fixed_steps is None:
             break  # that was measured before this step, so `weights` are the ones to keep
         weights = {name: parameter.detach().clone() for name, parameter in learner.master.named_parameters()}
