@@ -82,7 +82,7 @@ def test_a_loop_resumes_bit_for_bit(example, model, tmp_path):
 @pytest.mark.slow
 def test_loops_on_two_ranks_resume_bit_for_bit_and_equal_those_on_one(model, tmp_path):
     run(*torchrun(2), "-m", "tests.ranks.own_loops", model, tmp_path, timeout=1500)
-    for name in ["Adafactor", *(example.__name__ for example in ON_RANKS)]:
+    for name in ["NAdam", *(example.__name__ for example in ON_RANKS)]:
         assert_identical_runs(tmp_path / name / "whole", tmp_path / name / "parts")
     for example in ON_RANKS:
         sharded = tmp_path / example.__name__ / "whole"

@@ -78,8 +78,7 @@ class Optimizers:
         for optimizer, saved in zip(self.own, states, strict=True):
             weights, state = _weights(optimizer), {}
             for index, rest in saved["rest"].items():
-                state[index] = {key: parallel.replicated(x, like=weights[index]) for key, x in rest.items()}
-                state[index] |= {key: torch.zeros_like(weights[index]) for key in saved["moments"][index]}
+                state[index] = rest | {key: torch.zeros_like(weights[index]) for key in saved["moments"][index]}
             pairs = zip(saved["groups"], optimizer.param_groups, strict=True)
             groups = [then | {"lr_multiple": now.get("lr_multiple", 1.0)} for then, now in pairs]
             optimizer.load_state_dict({"state": state, "param_groups": groups})

@@ -205,10 +205,3 @@ def whole(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 def unsharded(x: Tensor) -> Tensor:
     """All of any tensor, however it is spread over the ranks."""
     return x.detach().full_tensor() if hasattr(x, "full_tensor") else x.detach()  # type: ignore[attr-defined]
-
-
-def replicated(x: Any, like: Any) -> Any:
-    """A tensor that every rank holds whole, in the form that computes with the parameter `like`."""
-    if not (isinstance(x, Tensor) and x.ndim and hasattr(like, "device_mesh")):
-        return x
-    return type(like.data).from_local(x, like.device_mesh)

@@ -13,7 +13,7 @@ from tests.test_research_examples import ON_RANKS, SETTINGS
 
 model, folder = sys.argv[1:]
 loops = {example.__name__: example.train for example in ON_RANKS}
-loops["Adafactor"] = lambda config: train_with(torch.optim.Adafactor, config)  # its state has other shapes
+loops["NAdam"] = lambda config: train_with(torch.optim.NAdam, config)  # its state also has scalars
 with parallel.process_group(torch.device("cpu"), timeout_minutes=30), mock.patch("nanorl.report.curves.draw"):
     for name, loop in loops.items():
         for part, settings in [("whole", {}), ("parts", {"steps": 2}), ("parts", {"resume": True})]:
