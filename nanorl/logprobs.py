@@ -24,11 +24,8 @@ def project(hidden: Tensor, weight: Tensor, chosen: Tensor, temperature: float) 
 
 
 def token_logprobs(model: Transformer, batch: Rollouts, temperature: float | None = None) -> tuple[Tensor, Tensor]:
-    """log pi(token t | the tokens before it), and the entropy of that choice. 0 where the policy did not act.
-
-    Without a `temperature`, it is the one at which the batch was sampled.
-    """
-    temperature = temperature or batch.temperature
+    """log pi(token t | the tokens before it), and the entropy of that choice. 0 where the policy did not act."""
+    temperature = temperature or batch.temperature  # by default, the one at which the batch was sampled
     if temperature is None:
         raise UserError("the rows of this batch were sampled at different temperatures. Give token_logprobs one.")
     logp, entropy = _at_parents(model, batch, partial(project, temperature=temperature))
@@ -38,8 +35,7 @@ def token_logprobs(model: Transformer, batch: Rollouts, temperature: float | Non
 def token_values(critic: Transformer, batch: Rollouts) -> Tensor:  # [rows, time]
     """The critic's estimate of the reward to come. It is made before token t is chosen, so it does not see it."""
     shift = critic.arch.score_shift
-    (values,) = _at_parents(critic, batch, lambda hidden, weight, _: [_scalar_head(hidden, weight) - shift])
-    return values
+    return _at_parents(critic, batch, lambda hidden, weight, _: [_scalar_head(hidden, weight) - shift])[0]
 
 
 def sequence_scores(reward_model: Transformer, batch: Rollouts) -> Tensor:  # [rows]
@@ -59,12 +55,13 @@ def _at_parents(model: Transformer, batch: Rollouts, read: Callable[[Tensor, Ten
     """
     packing = Packing(batch, batch.length - 1)  # a row's last token is nobody's parent
     row, time = batch.acted.nonzero(as_tuple=True)
-    parents, chosen, vocab = packing.index[row, time - 1], batch.tokens[row, time], model.arch.vocab
-    choices, choice_of_action = (parents * vocab + chosen).unique(return_inverse=True)  # equal ones are read once
+    # Rows that chose the same token after the same prefix made one choice. It is read once.
+    parents, base = packing.index[row, time - 1], batch.tokens.max() + 1
+    choices, choice_of_action = (base * parents + batch.tokens[row, time]).unique(return_inverse=True)
     attend = attention.without_padding(packing, model.arch.width)  # equal to packing.attend
 
     def read_parents(hidden: Tensor, weight: Tensor) -> Any:
-        return read(hidden.index_select(0, choices // vocab), weight, choices % vocab)
+        return read(hidden.index_select(0, choices // base), weight, choices % base)
 
     results = model(packing.tokens, packing.positions, attend, read_parents)
     return [_to_rows(per_choice.index_select(0, choice_of_action), batch) for per_choice in results]

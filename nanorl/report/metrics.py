@@ -280,7 +280,7 @@ def of_speed(
 
 
 def _update_flops(update: Update, arch: Architecture, backward: int) -> float:
-    """Only what was really computed counts: no padding, and a prompt once.
+    """Only what was really computed counts: no padding, and each distinct prefix once.
 
     A `backward` pass is two forward ones, or one if the weights are frozen and only their inputs get a gradient.
     """
@@ -292,6 +292,9 @@ def _update_flops(update: Update, arch: Architecture, backward: int) -> float:
 
 def _forward_flops(batch: Rollouts, arch: Architecture) -> tuple[int, int]:
     """Of the blocks, and of the output matrix."""
-    blocks = costs.block_flops(arch, Packing(batch, batch.length - 1).positions)
+    packing = Packing(batch, batch.length)  # with the rows' last tokens, it also tells which choices are distinct
+    time = torch.arange(packing.index.shape[1], device=batch.length.device)
+    read = packing.index[time < batch.length[:, None] - 1].unique()
+    choices = packing.index[batch.acted[:, time]].unique()
     outputs = 1 if arch.scalar_head else arch.vocab
-    return blocks, 2 * arch.width * outputs * int(batch.acted.sum())
+    return costs.block_flops(arch, packing.positions[read]), 2 * arch.width * outputs * len(choices)
