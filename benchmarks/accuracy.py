@@ -147,7 +147,7 @@ def main() -> None:
     parser = flags(__doc__)
     parser.add_argument("--target", type=float, default=0.75, help="the held-out accuracy to reach")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trl-rows", type=int, default=16, choices=[4, 8, 16, 32, 64], help="in its micro-batch")
+    parser.add_argument("--trl-rows", type=int, default=8, choices=[4, 8, 16, 32, 64], help="in its micro-batch")
     parser.add_argument("--trl-sampler", default="static", choices=SAMPLERS)
     given = parser.parse_args()
     out = tempfile.mkdtemp() if given.side else None

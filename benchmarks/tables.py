@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,10 +58,10 @@ def train(options: Options, name: str, *flags: object) -> Path:
     return out
 
 
-def timed_script(options: Options, script: str, *flags: str) -> dict[str, Any]:
+def timed_script(options: Options, script: str, *flags: str, threads: int | None = None) -> dict[str, Any]:
     """The figures of one of the scripts whose sides take turns."""
     size = ["--small", "--rounds", "1"] if options.small else []
-    return json.loads(python(ROOT / "benchmarks" / script, *flags, *size, "--json"))
+    return json.loads(python(ROOT / "benchmarks" / script, *flags, *size, "--json", threads=threads))
 
 
 def span(values: Sequence[float], style: str) -> str:
@@ -186,8 +187,10 @@ def step(options: Options) -> Rows:
 def time_to_accuracy(options: Options) -> Rows:
     """The training time until 75% of the held-out word problems are solved, here and in TRL."""
     yield ["Seed", "nanorl", "TRL", "Speedup"]
-    for seed in ["0"] if options.small else ["0", "1"]:
-        figures = timed_script(options, "accuracy.py", "--seed", seed)
+    seeds = ["0"] if options.small else ["0", "1"]
+    with ThreadPoolExecutor() as pool:  # a core for each seed
+        races = list(pool.map(lambda seed: timed_script(options, "accuracy.py", "--seed", seed, threads=1), seeds))
+    for seed, figures in zip(seeds, races, strict=True):
         side = "{seconds:,.0f} s: {held_out:.1%} after {steps} steps"
         yield [seed, *(side.format(**figures[name]) for name in ("nanorl", "TRL")), f"{figures['speedup']:.1f}"]
 
