@@ -15,6 +15,7 @@ from nanorl.engine.self_check import falling_back, has_triton, waves
 from nanorl.model import Architecture, Attend
 
 PAGE = 32  # tokens
+_ROWS_FOR_PRODUCTS = 4  # with fewer, copying their common pages costs more than it saves
 
 
 class Slots(NamedTuple):
@@ -56,8 +57,9 @@ def in_pytorch(memory: Tensor, slots: Slots, heads: int) -> Attend:
 
     # There is a bag for each row, head and column of the page table. It is empty if the row sees no such page.
     in_use = (arange(columns) >= slots.first[:, None] // PAGE) & (arange(columns) <= newest_column[:, None])
-    is_common = (slots.page_table == slots.page_table[0]).all(0)[: int(newest_column.min())]
-    common_pages = slots.page_table[0, : int(is_common.cumprod(0).sum())]
+    table = slots.page_table[:, :columns]
+    is_common = (in_use & (table == table[0])).all(0) & (len(table) >= _ROWS_FOR_PRODUCTS)  # [columns]
+    common_pages = table[0, : int(is_common.cumprod(0).sum())]
     common = len(common_pages) * PAGE
     in_use[:, : len(common_pages)] = False
     in_use = in_use[:, None].expand(-1, heads, -1)
