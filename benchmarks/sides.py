@@ -190,7 +190,8 @@ def start_up(job: Job) -> None:
 def start_up_in_trl(job: Job) -> None:
     """The script that `trl sft` runs, without the launcher that would import torch a second time."""
     workload = first_step(job.inputs)
-    flags = f"--model_name_or_path {MODEL} --dtype {str(DTYPE).removeprefix('torch.')} --use_cpu --bf16 {DTYPE == torch.bfloat16}"
+    flags = f"--model_name_or_path {MODEL} --dtype {str(DTYPE).removeprefix('torch.')} --use_cpu"
+    flags += f" --bf16 {torch.bfloat16 == DTYPE}"
     flags += " --use_peft --lora_r 8 --lora_target_modules all-linear --activation_checkpointing false"
     flags += " --per_device_train_batch_size 2 --max_steps 10 --logging_steps 1 --report_to none"
     while True:

@@ -25,7 +25,6 @@ from nanorl import (
     token_logprobs,
     with_advantages,
 )
-from nanorl.model import precise
 
 Rows = list[dict[str, float]]  # one for each step, as in metrics.jsonl
 
@@ -105,7 +104,8 @@ def logits(model: Transformer, tokens: Tensor) -> Tensor:  # [rows, time] -> [ro
         q, k, v = (x.unflatten(0, (rows, time)).transpose(1, 2) for x in qkv)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
 
-    return precise(model(tokens.flatten(), torch.arange(time).repeat(rows), attend)).unflatten(0, (rows, time))
+    flat = model(tokens.flatten(), torch.arange(time).repeat(rows), attend)
+    return flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(0, (rows, time))  # bf16 is too coarse
 
 
 def gradient(scalar: Tensor, model: Transformer) -> Tensor:  # [parameters]

@@ -68,7 +68,7 @@ def test_it_trains_without_triton_unix_modules_a_network_or_a_utf8_locale(tmp_pa
         ("train --data none.jsonl", "cannot read"),
         ("train --reward best", "file.py:function, module:function or the folder"),
         ("train --reward answer@high", "must be a number"),
-        ("train --recipe none", "Choose gsm8k-llama-1b"),
+        ("train --recipe none", "Choose gsm8k-granite-lora, gsm8k-llama-1b"),
         ("train --model ./none/at/all", "there is no model folder"),
         ("train --model .", "holds no config.json"),
         ("train --resume", "needs --out"),

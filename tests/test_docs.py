@@ -76,7 +76,7 @@ def test_the_python_page_names_everything_public():
 def test_every_flag_that_the_prose_names_exists(page):
     names = [field.name for settings in (Config, SampleConfig, ReportConfig) for field in fields(settings)]
     known = {flag(prefix + name) for name in names for prefix in ("", "no_")} | {"--help", "--help-all"}
-    scripts = [TABLES, ROOT / "tests" / "gpu_check.py", ROOT / "tests" / "conftest.py"]
+    scripts = [*TABLES.parent.glob("*.py"), ROOT / "tests" / "gpu_check.py", ROOT / "tests" / "conftest.py"]
     known |= {name for script in scripts for name in re.findall(r'\(\s*"(--[\w-]+)"', text_of(script))}
     known |= {"--nproc-per-node", "--node-rank"}  # torchrun's
     assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", prose(page))) - known == set()

@@ -46,15 +46,15 @@ def watched_run(model, out, **settings):
     config = Config(**fitting(QUICK, {"model": model, "out": out, "data": FEW_SUMS} | settings))
     updates, prompts = [], []
 
-    def count_prompts(model, inputs):
-        _, positions, *_ = inputs
-        prompts.append(int((positions == 0).sum()))
+    def counted(model, hp, batch, forward=nanorl.loop.forward):
+        prompts.append(batch.groups)
+        return forward(model, hp, batch)
 
     with mock.patch("nanorl.report.curves.draw"), nanorl.Run(config) as run:
         for step in run.steps():
             run.trainer.set_lr(lr_factor(step, config))
             batch = run.source.collect(run.trainer.sampling_model())
-            with run.trainer.policy.model.register_forward_pre_hook(count_prompts):
+            with mock.patch("nanorl.loop.forward", counted):
                 epochs = run.trainer.step(batch)
             run.log(batch, epochs)
             updates += [update for epoch in epochs for update in epoch]

@@ -89,11 +89,8 @@ def softmax_backward(
     """d log p[chosen] / dz = onehot(chosen) - p, and dH / dz = -p (log p + H). `chosen` may lie in another chunk."""
     logp = torch.add(-log_z[:, None], logits, alpha=1 / temperature)
     d_logp, d_entropy = d_logp / temperature, d_entropy / temperature  # z = logits / temperature
-    if d_entropy.any():
-        p = logp.clamp_(min=-1e4).exp()
-        d_z = logp.add_(entropy[:, None]).mul_(-d_entropy[:, None]).sub_(d_logp[:, None]).mul_(p)
-    else:
-        d_z = logp.exp_().mul_(-d_logp[:, None])
+    p = logp.clamp_(min=-1e4).exp()
+    d_z = logp.add_(entropy[:, None]).mul_(-d_entropy[:, None]).sub_(d_logp[:, None]).mul_(p)
     column = chosen.clamp(0, logits.shape[-1] - 1)
     d_z.scatter_add_(-1, column[:, None], d_logp.where(column == chosen, 0.0)[:, None])
     return d_z.to(logits.dtype)
