@@ -44,6 +44,7 @@ TASKS: dict[str, dict[str, Any]] = {
 if __name__ == "__main__":
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
     run = nanorl.train(nanorl.Config(model=model, tasks=TASKS, prompts_per_step=6, steps=50, lr=1e-5))
+    assert run  # only a dry run has no folder
     first, *_, last = nanorl.read_metrics(run)
     for name in TASKS:
         metric = f"eval/tasks/{name}/reward"
