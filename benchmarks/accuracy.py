@@ -24,6 +24,7 @@ from nanorl.tasks.generated import word_problems
 from nanorl.tasks.loading import some_of
 
 STEPS_OF_A_TURN = 5
+MOST_STEPS = 35  # TRL takes over 20 minutes of one core for these
 LEARNING_RATE = 4e-4  # twice the task's default. LoRA tolerates it, and then needs fewer steps.
 CLOSE = 0.1  # an evaluation is slow, so there is none until the training accuracy is this close to the target
 
@@ -160,16 +161,12 @@ def main() -> None:
     if given.side:
         side = Side(config, given.target)
         return run_trl(side, Tuning(given.trl_rows, given.trl_sampler)) if given.side == "TRL" else run_ours(side)
-    reports = race(given.target, config.steps)
-    short = [side for side, report in reports.items() if not report["held_out"] >= given.target]
-    if short:
-        return conclude(f"{' and '.join(short)} did not reach {given.target:.0%}", reports, given.json)
-    speedup = reports["TRL"]["seconds"] / reports["nanorl"]["seconds"]
-    conclude(
-        f"{given.target:.0%} is reached {speedup:.2f} times as soon as with TRL",
-        reports | {"speedup": speedup},
-        given.json,
-    )
+    reports = race(given.target, min(config.steps, MOST_STEPS))
+    ours, theirs = (reports[side]["held_out"] >= given.target for side in ("nanorl", "TRL"))
+    speedup = "not reached"
+    if ours:  # if TRL is not there yet, it would only take longer
+        speedup = f"{'' if theirs else 'over '}{reports['TRL']['seconds'] / reports['nanorl']['seconds']:.1f}"
+    conclude(f"The speedup to {given.target:.0%}: {speedup}", reports | {"speedup": speedup}, given.json)
 
 
 if __name__ == "__main__":

@@ -191,8 +191,12 @@ def time_to_accuracy(options: Options) -> Rows:
     with ThreadPoolExecutor() as pool:  # a core for each seed
         races = list(pool.map(lambda seed: timed_script(options, "accuracy.py", "--seed", seed, threads=1), seeds))
     for seed, figures in zip(seeds, races, strict=True):
-        side = "{seconds:,.0f} s: {held_out:.1%} after {steps} steps"
-        yield [seed, *(side.format(**figures[name]) for name in ("nanorl", "TRL")), f"{figures['speedup']:.1f}"]
+        sides = [
+            f"{side['seconds']:,.0f} s for {side['steps']} steps: "
+            + (f"{side['held_out']:.1%}" if side["held_out"] >= 0.75 else "not there yet")
+            for side in (figures["nanorl"], figures["TRL"])
+        ]
+        yield [seed, *sides, figures["speedup"]]
 
 
 def features(options: Options) -> Rows:
