@@ -12,7 +12,7 @@ from nanorl.engine import parallel
 from nanorl.rollouts import Rollouts
 
 ModelPass = Callable[[Rollouts], Tensor]  # gives a tensor whose first axis is the rows
-LEAST_TOKENS = 8  # that a row counts as, however much it shares, for the memory that it takes as a row
+LEAST_TOKENS = 8  # every row takes some memory of its own, so even a duplicate counts as this many tokens
 
 
 def map_rows(

@@ -37,7 +37,6 @@ def _is_recordable(model: Transformer) -> bool:
 
 class Decoder:
     def __init__(self, model: Transformer, cache: PagedCache, sampling: Sampling) -> None:
-        self.model = cache.model
         self.heads = model.arch.heads
         self.last_position = model.arch.context - 1 if model.position_embedding else None
         self.cache = cache
@@ -85,7 +84,7 @@ class Decoder:
         attend = self.cache.states.stepping(decode_attention.with_windows(attend_to, slots))
         if self.last_position is not None:  # only a token that will be dropped can lie beyond it
             positions = positions.clamp(max=self.last_position)
-        return self.model(tokens, positions, attend)  # [rows, vocab]
+        return self.cache.model(tokens, positions, attend)  # [rows, vocab]
 
 
 def draw_in_pytorch(logits: Tensor, uniform: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Drawn:
