@@ -49,6 +49,7 @@ def python(*words: object, threads: int | None = None) -> str:
     result = subprocess.run([sys.executable, *map(str, words)], env=env, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout[-2000:] + result.stderr[-2000:])
+    sys.stderr.writelines(line for line in result.stderr.splitlines(keepends=True) if line.startswith("warning: "))
     return result.stdout.strip().rpartition("\n")[2]
 
 

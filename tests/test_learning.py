@@ -1,4 +1,4 @@
-"""The claims of docs/results.md, on held-out problems. Their times are measured there, and not tested."""
+"""The claims of docs/results.md, on held-out problems. No time is tested. `pytest -rP` shows the tables."""
 
 import re
 import statistics
@@ -19,12 +19,33 @@ def command(out, ranks=1, **settings):
     return run(*torchrun(ranks), "train.py", *flags(**settings, out=out), timeout=3000)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_grpo_teaches_the_tiny_model_to_add_and_raises_no_alarm(seed, tmp_path):
-    assert "warning:" not in command(tmp_path, algo="grpo", seed=seed).stderr
-    assert "Needs action" not in run(sys.executable, "-m", "nanorl", "report", tmp_path).stdout
-    first, *_, last = metrics(tmp_path)
-    assert first["eval/accuracy"] <= 0.3 and last["eval/accuracy"] >= 0.9
+def table(name, out, *options):
+    """Prints a table of the docs, so that one run both checks its claims and measures it. The runs stay in `out`."""
+    result = run(sys.executable, "benchmarks/tables.py", name, *options, "--out", out, timeout=6000)
+    print(result.stderr, result.stdout)
+    return result
+
+
+def first_and_last(out):
+    first, *_, last = metrics(out)
+    return first, last
+
+
+def test_the_tiny_model_learns_three_tasks_on_every_seed_and_addition_raises_no_alarm(tmp_path):
+    said_about_addition, _ = table("tiny-model", tmp_path).stderr.split("--task calculator", 1)
+    assert "warning:" not in said_about_addition
+    for seed in range(5):
+        first, last = first_and_last(tmp_path / f"addition-{seed}")
+        assert first["eval/accuracy"] <= 0.3 and last["eval/accuracy"] >= 0.9
+        assert "Needs action" not in run(sys.executable, "-m", "nanorl", "report", tmp_path / f"addition-{seed}").stdout
+    for seed in range(3):
+        first, last = first_and_last(tmp_path / f"calculator-{seed}")
+        assert 0.05 <= first["eval/tools/used"] <= 0.3 and first["eval/accuracy"] <= 0.3
+        assert last["eval/tools/used"] >= last["eval/accuracy"] - 0.02 and last["eval/accuracy"] >= 0.85
+    for seed in range(3):
+        first, last = first_and_last(tmp_path / f"guess-{seed}")
+        assert first["eval/reward"] <= 0.5 and last["eval/reward"] >= 0.8
+        assert first["eval/env/first_guess_from_middle"] > 7 and last["eval/env/first_guess_from_middle"] < 3
 
 
 @pytest.mark.parametrize("algo", ["reinforce", "rloo", "remax", "ppo", "dr-grpo", "dapo", "gspo", "cispo"])
@@ -44,32 +65,19 @@ def test_ppos_critic_explains_a_good_part_of_the_variance(task, tmp_path):
     assert statistics.median(row["value/explained_variance"] for row in metrics(tmp_path)[-50:]) > 0.3
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_grpo_beats_its_teacher_at_guessing_and_starts_in_the_middle(seed, tmp_path):
-    command(tmp_path, task="guess", seed=seed)
-    first, *_, last = metrics(tmp_path)
-    assert first["eval/reward"] <= 0.5 and last["eval/reward"] >= 0.8
-    assert first["eval/env/first_guess_from_middle"] > 7 and last["eval/env/first_guess_from_middle"] < 3
-
-
-def test_grpo_teaches_smollm2_word_problems(tmp_path):
-    command(tmp_path, model=SMOLLM, task="word-problems")
-    first, *_, last = metrics(tmp_path)
-    assert first["eval/accuracy"] <= 0.15 and last["eval/accuracy"] >= 0.7
-
-
-def test_with_lora_it_learns_them_to_eighty_percent(tmp_path):
-    for seed in range(3):
-        command(tmp_path / str(seed), model=SMOLLM, task="word-problems", lora_rank=8, seed=seed)
-    accuracy = statistics.mean(metrics(tmp_path / str(seed))[-1]["eval/accuracy"] for seed in range(3))
+def test_grpo_teaches_smollm2_word_problems_and_with_lora_to_eighty_percent(tmp_path):
+    table("pretrained", tmp_path)
+    for seed in range(2):
+        first, last = first_and_last(tmp_path / f"rank-0-{seed}")
+        assert first["eval/accuracy"] <= 0.15 and last["eval/accuracy"] >= 0.7
+    accuracy = statistics.mean(metrics(tmp_path / f"rank-8-{seed}")[-1]["eval/accuracy"] for seed in range(3))
     assert accuracy >= 0.7
     if accuracy < 0.8:
-        pytest.xfail(f"the mean is {accuracy:.1%}: docs/results.md gives the cause")
+        pytest.xfail(f"with LoRA, the mean is {accuracy:.1%}: docs/results.md gives the cause")
 
 
 def test_distillation_beats_grpo_by_ten_points_at_an_equal_budget(tmp_path):
-    table = run(sys.executable, "benchmarks/tables.py", "distillation", "--out", tmp_path, timeout=3000).stdout
-    difference = table.splitlines()[-1].split("|")[3]
+    difference = table("distillation", tmp_path).stdout.splitlines()[-1].split("|")[3]
     assert float(difference.split()[0]) >= 10
 
 
@@ -77,14 +85,14 @@ def test_smollm2_comes_closer_to_its_larger_sibling(tmp_path):
     teacher = "HuggingFaceTB/SmolLM2-360M-Instruct"
     sizes = {"steps": 20, "prompts_per_step": 8, "group_size": 8, "eval_problems": 64}
     command(tmp_path, model=SMOLLM, task="word-problems", algo="distill", teacher=teacher, lora_rank=8, **sizes)
-    first, *_, last = metrics(tmp_path)
+    first, last = first_and_last(tmp_path)
     assert last["eval/teacher_kl"] < first["eval/teacher_kl"]
     assert last["eval/teacher_kl/sequence"] < 0.8 * first["eval/teacher_kl/sequence"]
 
 
 def test_the_tiny_model_learns_in_float16(tmp_path):
     command(tmp_path, dtype="float16")
-    first, *_, last = metrics(tmp_path)
+    first, last = first_and_last(tmp_path)
     assert first["eval/accuracy"] <= 0.3 and last["eval/accuracy"] >= 0.9
 
 
@@ -120,19 +128,10 @@ def test_memory_is_flat_over_2000_steps(tmp_path):
 
 
 def test_the_sentiment_recipe_pleases_a_judge_that_it_never_saw(public_data, tmp_path):
-    arguments = ["rlhf", "--data", public_data / "reviews", "--out", tmp_path]
-    table = run(sys.executable, "benchmarks/tables.py", *arguments, timeout=6000).stdout
+    printed = table("rlhf", tmp_path, "--data", public_data / "reviews").stdout
     assert metrics(tmp_path / "reward")[-1]["eval/accuracy"] >= 0.85
-    before, after, _ = (float(line.split("|")[2].partition("%")[0]) for line in table.splitlines()[-3:])
+    before, after, _ = (float(line.split("|")[2].partition("%")[0]) for line in printed.splitlines()[-3:])
     assert before < 70 and after >= 85
-
-
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_rl_teaches_the_tiny_model_to_use_the_calculator(seed, tmp_path):
-    command(tmp_path, task="calculator", seed=seed)
-    first, *_, last = metrics(tmp_path)
-    assert 0.05 <= first["eval/tools/used"] <= 0.3 and first["eval/accuracy"] <= 0.3
-    assert last["eval/tools/used"] >= last["eval/accuracy"] - 0.02 and last["eval/accuracy"] >= 0.85
 
 
 def test_without_the_calculator_those_sums_stay_too_hard(tmp_path):
