@@ -150,6 +150,13 @@ def test_a_folders_other_data_files_are_listed(policy, tmp_path, capsys):
         ("big5hkscs", ["小明有幾個蘋果", "二加二等於幾"]),
         ("cp949", ["이 더하기 이는 얼마입니까"]),
         ("cp1250", ["Ile to jest dwa dodać pięć?"]),
+        ("cp1253", ["Πόσο κάνει δύο συν δύο", "Η Μαρία έχει τρία μήλα"]),
+        ("cp1254", ["Ayşe'nin kaç elması kaldı?", "İki sayının toplamı kaçtır?", "Ağaçta beş kuş var."]),
+        ("cp1255", ["כמה זה שתיים ועוד שתיים", "לדני יש שלושה תפוחים"]),
+        ("cp1256", ["كم يساوي اثنان زائد اثنان", "مع أحمد ثلاث تفاحات"]),
+        ("cp1257", ["Cik ābolu paliek Jānim?", "Kāda ir šo divu skaitļu summa?", "Grozā ir četri āboli."]),
+        ("cp874", ["สองบวกสองเท่ากับเท่าไร", "สมชายมีส้มสามผล"]),
+        ("cp1252", ["Quanto è due più tre?", "Qual è la metà di sei?"]),
         ("cp1252", [f"3 × {number} ÷ 2" for number in range(30)]),
     ],
 )
@@ -157,6 +164,15 @@ def test_excels_code_pages_give_the_right_text(encoding, prompts, policy, tmp_pa
     text = "question,answer\r\n" + "".join(f"{prompt},{4 + place}\r\n" for place, prompt in enumerate(prompts))
     assert prompt_ids(policy, write(tmp_path / "a.csv", text.encode(encoding))) == ids(policy, *prompts)
     assert f"a.csv is read as {encoding}" in capsys.readouterr().err
+
+
+def test_spanish_that_could_be_polish_is_refused_with_both_readings(policy, refusal, tmp_path):
+    prompts = [f"El niño tiene {age} años. ¿Cuál será su edad mañana?" for age in range(10, 20)]
+    prompts += [f"¿Cuántas manzanas tiene José si compra {count}?" for count in range(10, 20)]
+    text = "question,answer\r\n" + "".join(f"{prompt},{4 + place}\r\n" for place, prompt in enumerate(prompts))
+    data = write(tmp_path / "a.csv", text.encode("cp1252"))
+    assert re.search("two readings: .*nińo.* in cp1250, or .*niño.* in cp1252. Give its --encoding", refusal(data=data))
+    assert prompt_ids(policy, data, encoding="cp1252") == ids(policy, *prompts)
 
 
 def test_a_flag_names_the_encoding(policy, refusal, tmp_path):

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanorl.families.family import EVERY_FAST_PATH, Config
+from nanorl.families.family import Config
 from nanorl.families.llama import Qwen3
 from nanorl.model import Block, precise
 
@@ -60,7 +60,6 @@ class Experts(nn.Module):
 class Qwen3MoE(Qwen3):
     their_class = "Qwen3MoeForCausalLM"
     defaults = {"num_key_value_heads": 4, "max_position_embeddings": 32_768}
-    fast_paths = EVERY_FAST_PATH
     names = {**Qwen3.names, "mlp.router": "mlp.gate.weight"}
 
     experts: int

@@ -11,8 +11,11 @@ from nanorl.support.console import UserError, brief, note
 
 LARGEST_FILE = 2 * 10**9  # bytes, once it is unpacked
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# What Excel saves in western and central Europe, Russia, Japan, China, Korea and Taiwan.
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5hkscs")
+# What Excel saves outside Unicode.
+_LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")  # western and central Europe, Turkey, and the Baltic
+_OTHER_ALPHABETS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874")  # Cyrillic, Greek, Hebrew, Arabic and Thai
+_CODE_PAGES = (*_LATIN, *_OTHER_ALPHABETS, "cp932", "gb18030", "cp949", "big5hkscs")
+_CLEAR_LEAD = 1.2  # Latin code pages share their bytes: Spanish ñ is Polish ń. A smaller lead in confidence is chance.
 _KANA = re.compile(rb"(?:\x82[\x9f-\xf1]|\x83[\x40-\x96]){3}")  # in cp932. chardet rules it out if there are few kanji.
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their form, or by a byte-order mark
 
@@ -45,41 +48,58 @@ def check_size(size: int, name: str) -> None:
 def decode(content: bytes, name: str, encodings: Sequence[str] = (), strict: bool = True, flags: bool = False) -> str:
     """The text of the file `name`, in the likeliest of the `encodings`, with \\n for every line ending.
 
-    A byte that the encoding lacks is an error if `strict`. With `flags`, messages name the flags for data files.
+    If `strict`, a byte that the encoding lacks is an error, and so is a tie between two code pages.
+    With `flags`, messages name the flags for data files.
     """
-    encoding = encodings[0] if len(encodings) == 1 else _likeliest(content, encodings)
+    encoding, *tied = encodings if len(encodings) == 1 else _likeliest(content, encodings)
+    if tied and strict:
+        readings = ", or ".join(f"{_example(content, each)} in {each}" for each in (encoding, *tied))
+        remedy = "Give its --encoding, or save" if flags else "Save"
+        raise UserError(f"{name} has two readings: {readings}. {remedy} it as UTF-8.")
     try:
         text = content.decode(encoding, errors="strict" if strict else "replace")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
         remedy = " Or name the file's --encoding, or give --allow damaged-text to replace such bytes." if flags else ""
         raise UserError(f"{name} line {line} has a byte that is not {encoding}. Correct that line.{remedy}") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    unusual = re.search(r"[^\x00-\x7f]", text)
-    if unusual and encoding not in _CERTAIN:
-        example = text[max(0, unusual.start() - 20) : unusual.end() + 20]
+    if encoding not in _CERTAIN and not text.isascii():
         remedy = "give --encoding" if flags else "save it as UTF-8"
-        note(f"{name} is read as {encoding}, which gives {brief(example)}. If that looks wrong, {remedy}.")
-    return text
+        note(f"{name} is read as {encoding}, which gives {_example(content, encoding)}. If that looks wrong, {remedy}.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _likeliest(content: bytes, encodings: Sequence[str]) -> str:
+def _example(content: bytes, encoding: str) -> str:
+    """The text around its first character that is not ASCII."""
+    text = content.decode(encoding, errors="replace").replace("\r\n", "\n")
+    place = next(place for place, character in enumerate(text) if not character.isascii())
+    return brief(text[max(0, place - 20) : place + 21])
+
+
+def _likeliest(content: bytes, encodings: Sequence[str]) -> list[str]:
+    """One encoding, or two that tie and give different texts."""
     import chardet  # here, so that a machine without it can still run whatever reads no file
 
     candidates = encodings or _UNICODE + _CODE_PAGES
     try:
-        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=candidates, compat_names=False)
+        guesses = chardet.detect_all(
+            content, ignore_threshold=True, max_bytes=len(content) + 1, include_encodings=candidates, compat_names=False
+        )
     except ValueError as error:
         raise UserError(f"chardet cannot choose among these encodings ({error}). Give only one --encoding.") from None
-    encoding = found["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, such as a coloured log
+    encoding = guesses[0]["encoding"] or "utf-8"  # chardet names none for ASCII with control codes, as in a log
     if encodings or encoding not in _CODE_PAGES:
-        return encoding
+        return [encoding]
     if _is_partly_utf8(content):  # one stray byte must not change how every other line is read
-        return "utf-8"
-    if encoding.startswith("cp125") and _KANA.search(content):
-        return "cp932"
-    has_no_word = encoding == "cp1251" and not re.search(rb"[\xc0-\xff]{2}", content)  # as with 3 × 4, or a lone è
-    return "cp1252" if has_no_word else encoding
+        return ["utf-8"]
+    if encoding in _LATIN + _OTHER_ALPHABETS and _KANA.search(content):
+        return ["cp932"]
+    if encoding in _OTHER_ALPHABETS and not re.search(rb"[\xa1-\xff]{2}", content):  # no word, as in 3 × 4, or a lone è
+        return ["cp1252"]
+    western = next((guess["confidence"] for guess in guesses if guess["encoding"] == "cp1252"), 0.0)
+    is_tied = guesses[0]["confidence"] < _CLEAR_LEAD * western
+    if is_tied and content.decode(encoding, errors="replace") != content.decode("cp1252", errors="replace"):
+        return [encoding, "cp1252"]
+    return [encoding]
 
 
 def _is_partly_utf8(content: bytes) -> bool:
