@@ -1,4 +1,4 @@
-"""Today's code writes the texts, and reaches the weights, that the code of commit 61e64ae did."""
+"""Today's code writes the texts, and reaches the weights, that the code of commit 61e64ae and of 0.2.0 did."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from tests.released.test_results import assert_same_metrics
 from tests.support import resume, train_all
 
 GOLDEN = json.loads((FIXTURES / "golden.json").read_bytes())
+FINISHED = FIXTURES / "release-0.2.0"  # two steps of PPO with LoRA and the calculator, on the model and data of STOPPED
 
 
 @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.integration)])
@@ -24,8 +25,8 @@ def runs(request, tmp_path_factory):
     return root
 
 
-def assert_golden(out, case):
-    ours, golden = results(out), GOLDEN[case]
+def assert_golden(out, golden):
+    ours = results(out)
     assert ours["texts"] == golden["texts"]
     assert_same_metrics(ours["metrics"], golden["metrics"])
     assert ours["weights"] == pytest.approx(golden["weights"], abs=3e-4)
@@ -33,12 +34,18 @@ def assert_golden(out, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_gives_the_released_results(case, runs):
-    assert_golden(runs / case, case)
+    assert_golden(runs / case, GOLDEN[case])
 
 
 def test_a_lora_run_that_was_stopped_in_an_evaluation_goes_on_to_its_own_results(tmp_path):
     out = shutil.copytree(STOPPED / "run", tmp_path / "run")
-    assert_golden(resume(out, model=STOPPED / "base", data=STOPPED / "sums.csv"), "stopped")
+    assert_golden(resume(out, model=STOPPED / "base", data=STOPPED / "sums.csv"), GOLDEN["stopped"])
+
+
+def test_a_finished_run_of_0_2_0_goes_on_to_its_own_results(tmp_path):
+    out = shutil.copytree(FINISHED / "run", tmp_path / "run")
+    resume(out, steps=4, model=STOPPED / "base", data=STOPPED / "sums.csv")
+    assert_golden(out, json.loads((FINISHED / "after-4-steps.json").read_bytes()))
 
 
 def test_an_old_run_is_told_once_what_has_changed(tmp_path, capsys):
@@ -66,6 +73,8 @@ def test_an_old_run_goes_on_if_its_file_is_read_differently_but_not_if_it_was_ed
         assert "Other rows of the data are kept" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("run_folder", [FIXTURES / "format-1", STOPPED / "run"], ids=["a8e3951", "61e64ae"])
+@pytest.mark.parametrize(
+    "run_folder", [FIXTURES / "format-1", STOPPED / "run", FINISHED / "run"], ids=["a8e3951", "61e64ae", "0.2.0"]
+)
 def test_an_old_run_gets_a_value_for_every_setting_and_never_todays_default_by_accident(run_folder):
     assert saved_config(run_folder)["settings"].keys() == {field.name for field in fields(Config)}
