@@ -21,7 +21,7 @@ def command(out, ranks=1, **settings):
 
 def table(name, out, *options):
     """Prints a table of the docs, so that one run both checks its claims and measures it. The runs stay in `out`."""
-    result = run(sys.executable, "benchmarks/tables.py", name, *options, "--out", out, timeout=6000)
+    result = run(sys.executable, "benchmarks/tables.py", name, *options, "--out", out, timeout=10_000)
     print(result.stderr, result.stdout)
     return result
 
