@@ -136,6 +136,13 @@ def test_search_finds_clip_higher_and_only_the_pages_that_name_it(site, base, ta
     assert [link for link in search(tab, base, "torch") if link.startswith("source/")] == []
 
 
+def test_a_search_excerpt_gives_no_hidden_answer_away(hosted, tab):
+    hidden = "starts at"
+    assert hidden in text_of(grading.COURSE / "11_dapo/README.md")
+    search(tab, hosted, "nats")
+    assert hidden not in tab.text_content(".search li:has(a[href*='11_dapo/index.html']) .context")
+
+
 def test_next_and_previous_follow_the_table_of_lessons(site):
     order = re.findall(r"^\| \[.*?\]\((\d\d_\w+)/README", text_of(grading.COURSE / "README.md"), re.MULTILINE)
     assert sorted(order) == [lesson.name for lesson in grading.pages()] != order
