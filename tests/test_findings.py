@@ -4,6 +4,7 @@ learning_well.json holds the first steps of real runs of the built-in tasks, to 
 SmolLM2-135M-Instruct, and `calculator` with --steps 10 --eval-problems 32 --eval-every 5.
 """
 
+import gc
 import json
 import random
 import re
@@ -65,6 +66,20 @@ def test_a_trend_is_a_whole_sentence_with_its_steps():
     found = re.fullmatch(pattern, by_kind(log)["length_growth"].evidence).groups()
     for figure, first, last in (found[:3], found[3:]):
         assert float(figure) == pytest.approx(mean_over(log, "length", first, last), abs=0.005)
+
+
+def test_no_replay_of_a_log_stays_in_memory():
+    def logs_alive():
+        return sum(type(each) is Log for each in gc.get_objects())
+
+    log = recorded("addition")
+    gc.disable()  # a training run may go on for hours between two full collections
+    try:
+        before = logs_alive()
+        with_steps(log)
+        assert logs_alive() == before
+    finally:
+        gc.enable()
 
 
 def test_each_dated_finding_has_the_figures_of_its_step():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tracemalloc
 from unittest import mock
 
 import pytest
@@ -226,11 +227,26 @@ def test_a_small_page_parses_only_the_lines_that_it_holds(copy, monkeypatch):
     assert 10 < sum(b"tokens" in call.args[0] for call in watched.loads.call_args_list) <= 40
 
 
+def test_a_page_takes_only_a_few_times_its_size_in_memory(copy):
+    line = next(line for line in samples(copy) if line["split"] == "train")
+    write_rows(copy / "samples.jsonl", [line | {"step": 1 + row // 16} for row in range(3200)])
+    viewer = nanorl.view(copy)
+    tracemalloc.start()
+    saved = viewer.save(copy / "report.html")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * saved.stat().st_size
+
+
 def test_samples_that_another_program_has_saved_again_give_the_same_lines(copy):
-    before = excerpt.excerpts_of(copy / "samples.jsonl", {"train": 10**6, "eval": 10**6}, None)
+    def lines():
+        excerpts = excerpt.excerpts_of(copy / "samples.jsonl", {"train": 10**6, "eval": 10**6}, None)
+        return [each.lines(step) for each in excerpts.values() for step in each.places]
+
+    before = lines()
     text = "".join(json.dumps(line, sort_keys=True) + "\r\n\r\n" for line in samples(copy))
     (copy / "samples.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert excerpt.excerpts_of(copy / "samples.jsonl", {"train": 10**6, "eval": 10**6}, None) == before
+    assert before and lines() == before
 
 
 @pytest.mark.parametrize("damaged", [b"\xff\x00\n", b'{"step": 9, "split": "train", "group": 0, "pro\n'])

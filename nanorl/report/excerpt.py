@@ -1,6 +1,7 @@
 """The part of samples.jsonl that goes into the viewer.
 
-The page is rewritten while a run goes on, and the file may hold gigabytes. So only the lines that fit are parsed.
+The page is rewritten while a run goes on, and the file may hold gigabytes. So only the lines that fit are parsed,
+one step at a time: as Python objects, they take over ten times their size.
 """
 
 import json
@@ -17,8 +18,13 @@ _LINE_START = re.compile(rb'\{"step": \d+, "split": "\w+", "group": \d+(?=,)')  
 
 
 class Excerpt(NamedTuple):
-    lines: dict[int, list[Line]]  # by step
+    path: Path
+    places: dict[int, list[range]]  # by step, the bytes of each line
     saved_steps: int  # in the whole file
+
+    def lines(self, step: int) -> list[Line]:
+        with self.path.open("rb") as file:
+            return [_read(file, span) for span in self.places[step]]
 
 
 def excerpts_of(path: Path, budgets: dict[str, int], wanted_step: int | None) -> dict[str, Excerpt]:
@@ -26,11 +32,10 @@ def excerpts_of(path: Path, budgets: dict[str, int], wanted_step: int | None) ->
     excerpts = {}
     with path.open("rb") as file:
         places = _places(file)
-        for split, budget in budgets.items():
-            sizes = {step: sum(map(len, spans)) for step, spans in places[split].items()}
-            steps = _evenly_spaced(sizes, budget, wanted_step)
-            lines = {step: [_read(file, span) for span in places[split][step]] for step in steps}
-            excerpts[split] = Excerpt(lines, len(sizes))
+    for split, budget in budgets.items():
+        sizes = {step: sum(map(len, spans)) for step, spans in places[split].items()}
+        steps = _evenly_spaced(sizes, budget, wanted_step)
+        excerpts[split] = Excerpt(path, {step: places[split][step] for step in steps}, len(sizes))
     return excerpts
 
 

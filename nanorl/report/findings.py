@@ -33,8 +33,11 @@ def findings(log: Log) -> list[Finding]:
 
 
 def _found_by(rules: list[Callable[[Log], Findings]], log: Log) -> list[Finding]:
-    log = replace(log)  # a copy that remembers each metric, since the rules ask for the same ones many times
-    log.points, log.names = functools.cache(log.points), functools.cache(log.names)  # type: ignore[method-assign]
+    # The rules ask for the same metrics many times, so they get a copy that remembers them. Caching the copy's own
+    # methods would make a reference cycle, and every replay of the log would then stay in a training run's memory.
+    points, names = functools.cache(log.points), functools.cache(log.names)
+    log = replace(log)
+    log.points, log.names = points, names  # type: ignore[method-assign]
     found = []
     for rule in rules:
         for finding in rule(log):

@@ -43,21 +43,25 @@ def blocks_of(logs: Sequence[Log], budget: int, opening_step: int | None, table:
     blocks: dict[str, str] = {}
     labels = {log.name: label for label, group in by_setting(logs).items() for log in group}
     for number, (log, name) in enumerate(zip(logs, short_names(logs), strict=True)):
-        saved, excerpts = Path(log.name, "samples.jsonl"), dict.fromkeys(budgets, Excerpt({}, 0))
+        saved = Path(log.name, "samples.jsonl")
+        excerpts = dict.fromkeys(budgets, Excerpt(saved, {}, 0))
         if log.settings and saved.is_file():
             excerpts = excerpts_of(saved, budgets, opening_step)
-        trained = [line for lines in excerpts["train"].lines.values() for line in lines]
-        columns = {column for line in trained for column in line.get("tokens", ())}  # that tokens can be coloured by
-        if log.ranks_pairs():
-            upgrade.restore_shared_starts(trained)
         choice = f"{labels[log.name]}, seed {log.settings['seed']} ({name})" if log.settings else name
-        run = {"name": name, "choice": choice, "columns": sorted(columns)} | _about(log)
-        run["tasks"] = list(dict.fromkeys(line["task"] for line in trained if "task" in line))
+        run = {"name": name, "choice": choice} | _about(log)
+        columns: set[str] = set()  # that tokens can be coloured by
+        tasks: dict[str, None] = {}
         for split, excerpt in excerpts.items():
-            run[split] = {"steps": list(excerpt.lines), "saved": excerpt.saved_steps}
-            for step, lines in excerpt.lines.items():
+            run[split] = {"steps": list(excerpt.places), "saved": excerpt.saved_steps}
+            for step in excerpt.places:
+                lines = excerpt.lines(step)
+                if split == "train":
+                    columns |= {column for line in lines for column in line.get("tokens", ())}
+                    tasks |= dict.fromkeys(line["task"] for line in lines if "task" in line)
+                    if run["pairs"]:
+                        upgrade.restore_shared_starts(lines)
                 blocks[f"{split}-{number}-{step}"] = _as_json([_shown(line) for line in lines])
-        runs.append(run)
+        runs.append(run | {"columns": sorted(columns), "tasks": list(tasks)})
     compared = _compared(logs, table) if table else None
     return blocks | {"index": _as_json({"runs": runs, "step": opening_step, "comparison": compared})}
 
