@@ -111,7 +111,8 @@ def test_smollm2_trains_on_gsm8k_in_bf16_and_its_export_loads_in_transformers(pu
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_the_dry_run_estimate_is_above_the_peak_and_not_far_above(lora_rank, ranks, tmp_path):
-    settings = {"model": SMOLLM, "task": "word-problems", "steps": 2, "eval_problems": 8, "kl_coef": 0.01}
+    """It takes many steps, because a CPU's heap grows as the tensors' sizes vary."""
+    settings = {"model": SMOLLM, "task": "word-problems", "steps": 12, "eval_problems": 8, "kl_coef": 0.01}
     settings |= {"lora_rank": lora_rank}
     estimate = float(re.search(r"about (\S+) GB", command(tmp_path, ranks, **settings, dry_run=True).stdout)[1])
     command(tmp_path, ranks, **settings)

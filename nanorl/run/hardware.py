@@ -90,12 +90,22 @@ def _why_no_gpu() -> str | None:
     )
 
 
+def _allocator_is_ours() -> bool:
+    return platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ
+
+
 def reuse_freed_memory() -> None:
     """glibc hands each large tensor back to the system, and the next one pays a fault for every page. Stop that."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+    if _allocator_is_ours():
         trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)  # from malloc.h
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_max, 0)
+
+
+def return_freed_memory() -> None:
+    """Call it between two kinds of work. The gaps that one leaves in the heap do not fit the other's tensors."""
+    if _allocator_is_ours():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def fast_at_bf16(device: torch.device) -> bool:

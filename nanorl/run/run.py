@@ -118,7 +118,9 @@ class Run(Checkpointing):
             return
         parallel.gather(signals.stop_if_asked)
         began = time.perf_counter()
+        hardware.return_freed_memory()
         figures, episodes = held_out.evaluate(self._plan, self.trainer, self.folder)
+        hardware.return_freed_memory()
         figures["time/eval"] = time.perf_counter() - began
         wrote_answers = self._plan.algorithm.source != "pairs"
         self._display.evaluation(step, figures, episodes, show_answers=wrote_answers and (step == 0 or self._is_over()))
