@@ -1,6 +1,8 @@
 """The defaults that follow the device, and the memory estimate."""
 
+import platform
 import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ from nanorl.run import hardware, memory
 from nanorl.run.memory import GB
 from nanorl.storage import run_folder
 from nanorl.support.given import given
-from tests.support import CPU, resume, train
+from tests.support import CPU, resume, run, train
 
 CUDA = torch.device("cuda")
 T4, COLAB_RAM = 15.8 * GB, 13 * GB
@@ -101,3 +103,22 @@ def test_a_run_saves_the_micro_batch_that_it_chose_and_a_resume_keeps_it(model, 
     train(model, tmp_path, steps=1)
     monkeypatch.undo()
     assert run_folder.saved_config(resume(tmp_path, steps=2))["settings"]["micro_batch_tokens"] == 512
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_an_evaluation_returns_the_memory_that_the_heap_has_kept(tmp_path):
+    script = f"""
+import resource, torch, nanorl
+from nanorl.run import hardware
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+hardware.reuse_freed_memory()
+torch.ones(250_000_000)  # 1 GB, freed at once
+before = resident()
+nanorl.train(nanorl.Config(steps=1, start_accuracy=0, eval_problems=2, device="cpu", out={str(tmp_path)!r}))
+print(before - resident())
+"""
+    assert int(run(sys.executable, "-c", script).stdout.split()[-1]) > 0.6e9
