@@ -56,6 +56,7 @@ def choose_device(name: str, arch: Architecture) -> torch.device:
         raise UserError("--device mps: torch finds no Apple GPU here. Use --device cpu.")
     if name == "cpu" and arch.width >= SMALL_WIDTH:
         reuse_freed_memory()
+        _keep_fewer_kernels()
     if not name.startswith("cuda"):
         return torch.device(name)
     first = int(name.partition(":")[2] or 0)
@@ -88,6 +89,15 @@ def _why_no_gpu() -> str | None:
         f"this machine has a GPU ({card}), but torch {torch.__version__} {cause}. "
         "https://pytorch.org/get-started/locally has the command that installs another build."
     )
+
+
+def _keep_fewer_kernels() -> None:
+    """oneDNN compiles a kernel for each size of product, and keeps 1,024. Our sizes keep changing, so few are reused.
+
+    It and torch each have a cache, and read its capacity at the first product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def _allocator_is_ours() -> bool:

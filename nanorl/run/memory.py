@@ -14,6 +14,7 @@ from nanorl.engine.chunked_logits import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from nanorl.engine.packed_weights import packs
 from nanorl.engine.paged_cache import LOGIT_BYTES, PREFILL_TOKENS
 from nanorl.engine.placement import keeps_merged_copy
+from nanorl.engine.self_check import SMALL_WIDTH
 from nanorl.lora import LoRA, add_adapters
 from nanorl.model import Architecture, Transformer
 from nanorl.pretrained.folder import SHARD_BYTES
@@ -24,6 +25,7 @@ from nanorl.run.config import Config, asked_for, overlaid
 GB = 10**9
 _RUNTIME = {"cpu": 0.45 * GB, "mps": 0.45 * GB, "cuda": 1.0 * GB}  # Python and torch, or the CUDA context
 _HOST_RUNTIME = 2.0 * GB  # of a process that has loaded CUDA's libraries
+_KERNELS = 0.2 * GB  # that oneDNN keeps for a wide model on a CPU
 _UNUSED_SHARE = 0.5  # tensors of ever new sizes leave gaps in a CPU process's heap
 # Bytes for each [rows, time] cell: the batch, its mini-batches, the last step's, and the copy that the metrics read.
 _CELL_BYTES, _CELL_BYTES_PER_EPOCH = 220, 16
@@ -189,8 +191,9 @@ def estimate(
         "while saving": max(exporting, optimizer_here * optimizer),  # a checkpoint passes through the host, whole
     }
     if device == "cpu":
+        held["compiled kernels"] = (arch.width >= SMALL_WIDTH) * _KERNELS
         # FSDP gathers each block into a buffer and copies it out, and both leave gaps between the activations.
-        gathering = sharded * 2 * itemsize * count
+        gathering = sharded * 3 * itemsize * count
         held["freed memory that the allocator keeps"] = _UNUSED_SHARE * max(phases.values()) + gathering
 
     state = optimizer + learners * gradients + frozen
