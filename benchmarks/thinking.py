@@ -3,7 +3,7 @@
     python benchmarks/thinking.py tiny                        # --task think
     python benchmarks/thinking.py granite --seeds 0 --more    # --recipe think
 
-On one core, a seed of `tiny` takes a minute, and its --more two minutes. A seed of `granite` takes about ten
+On one core, a seed of `tiny` takes a minute, and its --more two minutes. A seed of `granite` takes about six
 minutes, and its unseen form generates about 15,000 tokens. Its --more generates about 55,000, for pass@k and for the
 untrained model when it is asked for steps.
 
